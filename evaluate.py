@@ -6,27 +6,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
+from types import ModuleType, SimpleNamespace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+import regex
 from numpy.lib.stride_tricks import sliding_window_view
 
-from pocketlm.checkpoint.inference import load_for_inference
+from pocketlm import multiple_choice
 from pocketlm.checkpoint.metadata import open_checkpoint
+from pocketlm.checkpoint.model import load_for_inference
 from pocketlm.cli import MAX_CONTEXT, CheckpointSettings, ColumnSettings, Precision, option
 from pocketlm.data.batch import Batch, make_window_batch
 from pocketlm.data.columns import Columns
 from pocketlm.data.corpus import Corpus
-from pocketlm.data.layouts import ParsedRecord
+from pocketlm.data.files import find_files, is_text_file
 from pocketlm.data.packing import MAX_ROW_LENGTH, pack_examples, split_into_rows
-from pocketlm.data.questions import load_questions
-from pocketlm.data.records import load_records
+from pocketlm.data.questions import is_multiple_choice, load_questions
+from pocketlm.data.readers import RECORD_SUFFIXES, get_suffix, read_records
+from pocketlm.data.records import ParsedRecord, load_records
 from pocketlm.data.sft import tokenize_records
 from pocketlm.device import DeviceConfig
-from pocketlm.errors import UserError
-from pocketlm.evaluation import multiple_choice
-from pocketlm.evaluation.data_kinds import find_data
-from pocketlm.evaluation.text_metrics import compute_text_metrics, import_metric_packages
+from pocketlm.errors import UserError, import_optional
 from pocketlm.generation_config import GenerationConfig, create_generation_config
 from pocketlm.modeling import Model
 from pocketlm.process import configure_malloc, print_text, run_command
@@ -34,11 +36,66 @@ from pocketlm.progress import ProgressBar, logger
 from pocketlm.sample import InferenceEngine, complete_prompts
 from pocketlm.storage import expand_path, generate_numbered_paths, reserve_path
 from pocketlm.tokenization.bpe import END_OF_TEXT
-from pocketlm.tokenization.chat_template import ChatTemplate
+from pocketlm.tokenization.chat_template import ChatTemplate, PromptEncoder
 from pocketlm.tokenization.messages import dump_json, format_tool_calls, parse_response
-from pocketlm.tokenization.prompt import PromptEncoder
 from pocketlm.tokenization.tokenizer import Tokenizer
 from pocketlm.training.loss import evaluate_loss
+
+DATA_KINDS = ["questions", "instructions", "text"]  # in a mixture, the first one is evaluated
+
+
+def detect_kind(path: Path, encoding: str, columns: Columns) -> str:
+    if get_suffix(path) not in RECORD_SUFFIXES or "text" in columns.assigned:
+        return "text"
+    if not columns.assigned and is_multiple_choice(path, encoding):
+        return "questions"
+    _, record = next(read_records(path, encoding, columns.known_keys), ("", {}))
+    has_answer = columns.get_roles(record).keys() & {"answer", "messages", "chosen"}
+    return "instructions" if has_answer else "text"
+
+
+def find_data(names: Sequence[str], encoding: str, columns: Columns) -> tuple[str, list[Path]]:
+    """Return one of the DATA_KINDS, and the files of that kind."""
+
+    def is_included(path: Path) -> bool:
+        return is_multiple_choice(path, encoding) or is_text_file(path, encoding, columns)
+
+    kinds = {path: detect_kind(path, encoding, columns) for path in find_files(names, is_included)}
+    selected_kind = min(kinds.values(), key=DATA_KINDS.index)
+    for path, kind in kinds.items():
+        if kind != selected_kind:  # such as a benchmark's README
+            logger.warning(f"Skipped {path}, which holds {kind} rather than {selected_kind}")
+    return selected_kind, [path for path, kind in kinds.items() if kind == selected_kind]
+
+
+UNSEGMENTED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}"  # written without spaces between words
+
+
+def split_words(text: str) -> list[str]:
+    """ROUGE's own tokenizer keeps only a-z and digits, so it would score all Chinese as zero."""
+    return regex.findall(rf"[{UNSEGMENTED_SCRIPTS}]|[^\W_{UNSEGMENTED_SCRIPTS}]+", text.lower())
+
+
+def import_metric_packages() -> tuple[ModuleType, ModuleType]:
+    packages = "sacrebleu rouge-score"
+    sacrebleu = import_optional("sacrebleu", packages, "--generate")
+    return sacrebleu, import_optional("rouge_score.rouge_scorer", packages, "--generate")
+
+
+def compute_text_metrics(answers: list[str], references: list[str]) -> dict[str, float]:
+    """Each metric ranges from 0 to 100."""
+    sacrebleu, rouge = import_metric_packages()
+    pairs = list(zip(answers, references, strict=True))
+    is_chinese = regex.search(rf"[{UNSEGMENTED_SCRIPTS}]", "".join(references))
+    bleu = sacrebleu.BLEU(tokenize="zh" if is_chinese else "13a", effective_order=True)
+    scorer = rouge.RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=split_words))
+    rouge_scores = [scorer.score(reference, answer)["rougeL"] for answer, reference in pairs]
+    return {
+        "exact_match": 100 * mean(answer == reference for answer, reference in pairs),
+        "bleu": bleu.corpus_score(answers, [references]).score,
+        "rouge_l": 100 * mean(score.fmeasure for score in rouge_scores),
+    }
+
 
 Metrics = dict[str, Any]
 NON_FINITE_MESSAGE = "the model's loss is not finite; try --dtype float32, or other weights"

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pocketlm.checkpoint.inference import MIN_TOKENS_TO_PACK, load_for_inference
 from pocketlm.checkpoint.metadata import open_checkpoint
+from pocketlm.checkpoint.model import MIN_TOKENS_TO_PACK, load_for_inference
 from pocketlm.data.batch import split_into_groups
 from pocketlm.data.packing import get_common_prefix_length
 from pocketlm.data.prompts import PromptRecord, load_prompts, read_prompt
@@ -25,10 +25,9 @@ from pocketlm.modeling.decoding import DecodingAccelerator
 from pocketlm.modeling.kernels import has_hooks, run_eagerly
 from pocketlm.process import print_text, run_command
 from pocketlm.progress import logger
-from pocketlm.tokenization.detokenizer import Detokenizer
+from pocketlm.tokenization.chat_template import PromptEncoder
 from pocketlm.tokenization.messages import Message, make_user_message, parse_response
-from pocketlm.tokenization.prompt import PromptEncoder
-from pocketlm.tokenization.tokenizer import Tokenizer
+from pocketlm.tokenization.tokenizer import Detokenizer, Tokenizer
 
 MIN_PREFIX_LENGTH = 8  # tokens; a shorter common prefix does not repay its own forward pass
 

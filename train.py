@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from pocketlm import distributed
-from pocketlm.checkpoint.latest import RESUME_FILE
+from pocketlm.checkpoint.hub import RESUME_FILE
 from pocketlm.cli import Arguments
 from pocketlm.data.batch import Batch
 from pocketlm.device import set_seed

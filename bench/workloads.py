@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from peer_workloads import estimate_generation_cost, get_prompt_text, make_prompt_ids
-from pocketlm.checkpoint.inference import load_for_inference
 from pocketlm.checkpoint.metadata import open_checkpoint
+from pocketlm.checkpoint.model import load_for_inference
 from pocketlm.data.pretraining import PretrainingData
 from pocketlm.device import format_dtype
 from pocketlm.evaluate import EvaluateSettings, evaluate
@@ -16,8 +16,8 @@ from pocketlm.generation_config import GenerationConfig, SampleSettings
 from pocketlm.modeling import build_model, count_parameters
 from pocketlm.modeling.quantization import Float16Linear
 from pocketlm.sample import InferenceEngine, complete_prompts, generate
+from pocketlm.tokenization.chat_template import PromptEncoder
 from pocketlm.tokenization.messages import make_user_message
-from pocketlm.tokenization.prompt import PromptEncoder
 from pocketlm.training.metrics import MetricsLogger
 
 

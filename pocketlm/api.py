@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from pocketlm import evaluate, export, finetune_dpo, finetune_lora, finetune_sft, sample, train
-from pocketlm.checkpoint.inference import load_for_inference
 from pocketlm.checkpoint.metadata import open_checkpoint
+from pocketlm.checkpoint.model import load_for_inference
 from pocketlm.cli import LATEST, Arguments, parse_keywords
 from pocketlm.data.columns import Columns, RecordError
+from pocketlm.data.conversations import parse_messages
 from pocketlm.data.corpus import Corpus
 from pocketlm.data.files import find_text_files
-from pocketlm.data.turns import parse_messages
 from pocketlm.device import should_compile
 from pocketlm.errors import UserError, translate_errors
 from pocketlm.generation_config import (
@@ -28,8 +28,8 @@ from pocketlm.generation_config import (
 )
 from pocketlm.modeling.kernels import has_hooks
 from pocketlm.tokenization.bpe import END_OF_TEXT
+from pocketlm.tokenization.chat_template import Prompt, PromptEncoder
 from pocketlm.tokenization.messages import Message, Tool, parse_response
-from pocketlm.tokenization.prompt import Prompt, PromptEncoder
 from pocketlm.training.config import TrainSettings
 from pocketlm.training.finetuning import describe_examples
 from pocketlm.training.task import TrainingResult

@@ -9,10 +9,13 @@ import platform
 import re
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from tqdm import tqdm
@@ -148,3 +151,20 @@ def limit_memory(device: str | None) -> Iterator[None]:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, previous)
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def map_in_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], max_pending: int
+) -> Iterator[Result]:
+    """Like `Executor.map`, but consume `items` lazily. `function` should release the GIL."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, max_pending)) as pool:
+        futures: deque[Future[Result]] = deque()
+        for item in items:
+            futures.append(pool.submit(function, item))
+            if len(futures) > max_pending:
+                yield futures.popleft().result()
+        yield from (future.result() for future in futures)

@@ -25,7 +25,7 @@ from helpers import (
 )
 from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.checkpoint.model import save_model
-from pocketlm.data import split
+from pocketlm.data import corpus
 from pocketlm.data.columns import Columns
 from pocketlm.data.corpus import Corpus
 from pocketlm.data.records import load_records
@@ -291,7 +291,7 @@ def test_the_split_depends_on_the_records_and_not_on_the_date_or_their_order():
 
 
 def test_a_gzipped_corpus_has_the_same_split_and_size_cap(monkeypatch):
-    monkeypatch.setattr(split, "MAX_VALIDATION_BYTES", 500)
+    monkeypatch.setattr(corpus, "MAX_VALIDATION_BYTES", 500)
     Path("a.txt").write_text(make_text(seed=7))
     Path("a.txt.gz").write_bytes(gzip.compress(Path("a.txt").read_bytes()))
     texts = prepare_corpus("a.txt")[:2]

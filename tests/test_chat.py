@@ -13,9 +13,8 @@ from pocketlm.data.sft import tokenize_conversation, tokenize_records
 from pocketlm.errors import UserError
 from pocketlm.generation_config import GenerationConfig
 from pocketlm.tokenization.bpe import train_bpe
-from pocketlm.tokenization.chat_template import ChatTemplate
+from pocketlm.tokenization.chat_template import ChatTemplate, PromptEncoder
 from pocketlm.tokenization.messages import make_tool_call, make_user_message, parse_response
-from pocketlm.tokenization.prompt import PromptEncoder
 from pocketlm.tokenization.tokenizer import Tokenizer, create_tokenizer, load_tokenizer
 from reference_models import train_reference_tokenizer
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from helpers import CHINESE_TEXT, QUICK_FLAGS, make_text, write_records
-from pocketlm.data import corpus, files, readers, split
+from pocketlm.data import corpus, files, readers
 from pocketlm.data.batch import get_step_indices
 from pocketlm.data.columns import Columns
 from pocketlm.data.corpus import Corpus
@@ -182,7 +182,7 @@ def test_more_than_65536_tokens():
 
 
 def test_the_tokenizer_sample_is_bounded_and_spans_the_corpus(monkeypatch):
-    monkeypatch.setattr(split, "SAMPLE_SIZE", 20_000)
+    monkeypatch.setattr(corpus, "SAMPLE_SIZE", 20_000)
     Path("a.txt").write_text("".join(letter * 100_000 for letter in "abcdefgh"))
     sample = PretrainingData(["a.txt"], val_share=0).sample.strip()
     assert len(sample) <= 40_000 and set(sample) == set("abcdefgh")
@@ -248,7 +248,7 @@ def test_the_validation_fraction_is_near_val_share_for_any_document_sizes(seed):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_gzip_changes_neither_tokens_nor_split_nor_the_size_cap(seed, monkeypatch):
-    monkeypatch.setattr(split, "MAX_VALIDATION_BYTES", 2000)
+    monkeypatch.setattr(corpus, "MAX_VALIDATION_BYTES", 2000)
     documents = make_documents(random.Random(seed))
     if seed % 2:
         path = Path(write_records("a.jsonl", [{"text": text} for text in documents]))

@@ -9,8 +9,11 @@ from torch.torch_version import TorchVersion
 from helpers import QUICK_FLAGS, make_small_model
 from pocketlm.device import DeviceConfig, select_device, select_device_config
 from pocketlm.errors import UserError
-from pocketlm.modeling.attention import attend_unfused
-from pocketlm.modeling.kernels import optimize_for_inference, select_attention_kernel
+from pocketlm.modeling.kernels import (
+    attend_unfused,
+    optimize_for_inference,
+    select_attention_kernel,
+)
 
 CURRENT_BUILD = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]
 

@@ -20,7 +20,7 @@ from helpers import (
     read_metric,
     write_records,
 )
-from pocketlm.evaluation.text_metrics import compute_text_metrics
+from pocketlm.evaluate import compute_text_metrics
 from pocketlm.sample import Completion
 from reference_models import save_reference_model
 

@@ -27,7 +27,7 @@ from pocketlm.data.records import split_train_validation
 from pocketlm.data.sft import Example, TokenizedSequence
 from pocketlm.device import DeviceConfig
 from pocketlm.errors import UserError
-from pocketlm.modeling import attention, kernels
+from pocketlm.modeling import kernels
 from pocketlm.modeling.quantization import NF4Linear
 from pocketlm.storage import hash_text
 from pocketlm.training.loss import compute_logits, compute_token_losses
@@ -94,7 +94,7 @@ def base(request, trained_runs):
 
 
 @pytest.mark.parametrize("use_buckets", [False, True])
-@pytest.mark.parametrize("kernel", [F.scaled_dot_product_attention, attention.attend_cuda])
+@pytest.mark.parametrize("kernel", [F.scaled_dot_product_attention, kernels.attend_cuda])
 @pytest.mark.parametrize("example_count", [1, 30])
 def test_packed_examples_equal_separate_ones(architecture, use_buckets, kernel, example_count):
     """`attend_cuda` calls `attend_packed` for a packed row, and also runs on a CPU."""

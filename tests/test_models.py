@@ -11,11 +11,10 @@ from torch.testing import assert_close
 
 import pocketlm
 from helpers import CPU_FLOAT32, ROOT, load_checkpoint, make_small_model
-from pocketlm.checkpoint.inference import load_for_inference
 from pocketlm.checkpoint.metadata import open_checkpoint
-from pocketlm.checkpoint.model import save_model
+from pocketlm.checkpoint.model import load_for_inference, save_model
 from pocketlm.device import DeviceConfig
-from pocketlm.modeling import attention, count_parameters, kernels, quantization
+from pocketlm.modeling import count_parameters, kernels, quantization
 from pocketlm.modeling.fusion import quantize_group
 from pocketlm.training.presets import create_train_settings, init_model
 
@@ -23,11 +22,11 @@ TOKENS = torch.randint(64, (3, 12), generator=torch.Generator().manual_seed(0))
 CPU_BFLOAT16 = DeviceConfig(torch.device("cpu"), torch.bfloat16)
 # Each is plain torch code, so a CPU can check it.
 ATTENTION_KERNELS = [
-    attention.attend_unfused,
-    attention.attend_cpu_float32,
-    attention.attend_cpu_bfloat16,
-    attention.attend_cuda,
-    attention.attend_cudnn,
+    kernels.attend_unfused,
+    kernels.attend_cpu_float32,
+    kernels.attend_cpu_bfloat16,
+    kernels.attend_cuda,
+    kernels.attend_cudnn,
 ]
 
 
@@ -116,7 +115,7 @@ def test_the_bfloat16_kernel_equals_torchs_in_bfloat16(length, kv_heads):
     inputs = [tensor.bfloat16() for tensor in (query, key, value)]
     options = next(make_attention_masks(length, 150)) | {"scale": 0.2, "enable_gqa": True}
     expected = F.scaled_dot_product_attention(*(tensor.float() for tensor in inputs), **options)
-    actual = attention.attend_cpu_bfloat16(*inputs, **options)
+    actual = kernels.attend_cpu_bfloat16(*inputs, **options)
     assert actual.dtype == torch.bfloat16
     assert_close(actual.float(), expected, atol=0.03, rtol=0)
 
@@ -141,7 +140,7 @@ def test_packed_attention_equals_a_block_diagonal_mask():
     mask = torch.block_diag(torch.ones(3, 3), torch.ones(2, 2)).tril().bool()
     packing = torch.tensor([[0, 1, 2], [3, 4, 4]]), torch.arange(5)
     expected = F.scaled_dot_product_attention(query, key, value, mask, scale=1.0, enable_gqa=True)
-    actual = attention.attend_packed(query, key, value, packing, scale=1.0, enable_gqa=True)
+    actual = kernels.attend_packed(query, key, value, packing, scale=1.0, enable_gqa=True)
     assert_close(actual, expected)
 
 

@@ -17,8 +17,8 @@ from pocketlm.data.columns import Columns
 from pocketlm.data.packing import pack_examples
 from pocketlm.data.questions import Question, load_questions
 from pocketlm.errors import UserError
-from pocketlm.evaluation.data_kinds import find_data
-from pocketlm.evaluation.multiple_choice import add_shots, score_choices, tokenize_questions
+from pocketlm.evaluate import find_data
+from pocketlm.multiple_choice import add_shots, score_choices, tokenize_questions
 from reference_models import load_reference_model, save_reference_model
 
 ANATOMY_PREAMBLE = "The following are multiple choice questions (with answers) about anatomy.\n\n"

@@ -15,8 +15,8 @@ from helpers import (
 )
 from pocketlm.checkpoint.hub import locate_model
 from pocketlm.tokenization.bpe import END_OF_TEXT, GPT2_PATTERN, train_bpe
-from pocketlm.tokenization.detokenizer import Detokenizer
 from pocketlm.tokenization.tokenizer import (
+    Detokenizer,
     Tokenizer,
     create_tokenizer,
     load_tokenizer,

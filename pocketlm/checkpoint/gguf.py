@@ -14,10 +14,9 @@ from pocketlm.llama import LlamaConfig, compute_rope_frequencies
 from pocketlm.modeling import Model, ModelConfig
 from pocketlm.modeling.hf_config import to_hf_name
 from pocketlm.modeling.signature import get_family
-from pocketlm.tokenization.backends import SMOLLM_PATTERN, get_merges, is_byte_token
 from pocketlm.tokenization.bpe import GPT2_PATTERN
 from pocketlm.tokenization.chat_template import PLAIN_TEMPLATE, ChatTemplate
-from pocketlm.tokenization.tokenizer import Tokenizer
+from pocketlm.tokenization.tokenizer import SMOLLM_PATTERN, Tokenizer, get_merges, is_byte_token
 
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

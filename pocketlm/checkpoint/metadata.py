@@ -13,8 +13,7 @@ from pocketlm.checkpoint.adapter import (
     locate_base,
     read_signature,
 )
-from pocketlm.checkpoint.hub import ModelSource, locate_model
-from pocketlm.checkpoint.latest import RESUME_FILE, find_latest_run
+from pocketlm.checkpoint.hub import RESUME_FILE, ModelSource, find_latest_run, locate_model
 from pocketlm.cli import LATEST
 from pocketlm.errors import UserError
 from pocketlm.modeling import ModelConfig

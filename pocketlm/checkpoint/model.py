@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pocketlm.checkpoint.metadata import Checkpoint
-from pocketlm.concurrency import map_in_threads
-from pocketlm.device import DeviceConfig, format_dtype
+from pocketlm.device import DeviceConfig, format_dtype, select_device_config
 from pocketlm.errors import UserError
 from pocketlm.gpt import GPT
 from pocketlm.modeling import Model, ModelConfig, build_model, find_shared_weights
 from pocketlm.modeling.fusion import group_fused_weights, quantize_group
 from pocketlm.modeling.hf_config import from_hf_name, is_transposed, serialize_config, to_hf_name
-from pocketlm.modeling.quantization import quantize_linear
+from pocketlm.modeling.kernels import optimize_for_inference
+from pocketlm.modeling.quantization import has_fbgemm, quantize_linear
 from pocketlm.modeling.signature import is_stock
+from pocketlm.process import map_in_threads
 from pocketlm.storage import open_tensors, read_tensors, write_json, write_tensors
 from pocketlm.tokenization.tokenizer import Tokenizer
 
@@ -201,3 +202,31 @@ def save_model(
     if parent and parent.generation_config:
         write_json(directory / "generation_config.json", parent.generation_config)
     write_tensors(directory / "model.safetensors", tensors)  # last, so that it marks completion
+
+
+MIN_TOKENS_TO_PACK = 32  # packing float16 weights takes as long as it saves on this many tokens
+
+
+def load_for_inference(
+    checkpoint: Checkpoint,
+    device: str,
+    dtype: str,
+    quantization: str | None,
+    for_decoding: bool,
+    for_compile: bool = False,
+) -> tuple[Model, DeviceConfig]:
+    device_config = select_device_config(device, dtype)
+    allows_float32 = dtype in ("auto", "float32")
+    if for_compile and quantization and allows_float32 and device_config.device.type == "cpu":
+        # Compiled code converts int8 fastest to float32.
+        quantization, device_config = "int8-compiled", replace(device_config, dtype=torch.float32)
+    if for_decoding and not quantization and has_fbgemm(device_config):
+        # float16 weights halve the bytes that a token reads. An explicit --dtype float32 gets them
+        # only if the file has no more precision than that.
+        is_16_bit = checkpoint.get_stored_dtype().itemsize == 2 and not checkpoint.adapter
+        quantization = "float16" if dtype == "auto" or is_16_bit else None
+    model = load_weights(checkpoint, device_config, quantization)
+    if device_config.dtype != torch.float32 and quantization != "int8":
+        center_logits(model)
+    optimize_for_inference(model, device_config)
+    return model, device_config

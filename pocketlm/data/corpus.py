@@ -1,12 +1,14 @@
-"""Stream a corpus as documents, in constant memory."""
+"""Stream a corpus as documents and split it for validation, in constant memory."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from pocketlm.cli import as_list
-from pocketlm.data.columns import Columns, RecordError
+from pocketlm.data.columns import Columns, RecordError, check_unused_keys
 from pocketlm.data.html import strip_html
 from pocketlm.data.readers import (
     RECORD_SUFFIXES,
@@ -15,7 +17,6 @@ from pocketlm.data.readers import (
     get_suffix,
     open_text,
 )
-from pocketlm.data.unused_keys import check_unused_keys
 from pocketlm.errors import UserError
 from pocketlm.storage import hash_text
 from pocketlm.tokenization.bpe import END_OF_TEXT
@@ -96,3 +97,115 @@ def join_lines(value: Any, key: str) -> str:
 
 def hash_segment(segment: str) -> int:
     return hash_text(segment.removeprefix(END_OF_TEXT).strip())
+
+
+MIN_VALIDATION_BYTES = 64  # a loss on less text is noise
+MAX_VALIDATION_BYTES = 4_000_000  # more would be lost to training and never scored
+BUCKET_COUNT = 2**16
+MAX_LENGTH_CLASS = 17  # a length class is length.bit_length(); this one is 65,536 and longer
+SAMPLE_SIZE = 1_100_000  # the sample has one to two times this many characters
+SNIPPET_LENGTH = 2000
+
+
+def get_text_length(segment: str) -> int:
+    return len(segment) - len(END_OF_TEXT) * segment.startswith(END_OF_TEXT)
+
+
+def get_bucket(segment: str, length: int) -> int:
+    is_long = length.bit_length() >= MAX_LENGTH_CLASS  # never held out whole
+    return 0 if is_long else hash_segment(segment) % BUCKET_COUNT
+
+
+class Snippet(NamedTuple):
+    text: str
+    distance_to_end: int  # from the start of `text` to the end of its segment
+    segment_length: int
+    bucket: int
+
+
+@dataclass
+class SplitPlan:
+    """Hold out the end of each long segment, and whole short segments by their hash.
+
+    File order is therefore irrelevant, and duplicates stay in one split.
+    """
+
+    fraction: float
+    min_long_class: int
+    held_out_buckets: set[int]
+
+    def get_validation_length(self, length: int, bucket: int) -> int:
+        """Return how many characters are held out at the end of a segment."""
+        if length.bit_length() >= self.min_long_class:
+            return length - int(length * (1 - self.fraction))
+        return length if bucket in self.held_out_buckets else 0
+
+    def split(self, segments: Iterable[str]) -> Iterator[tuple[bool, str]]:
+        """Yield (is_validation, text)."""
+        for segment in segments:
+            length = get_text_length(segment)
+            bucket = get_bucket(segment, length) if self.held_out_buckets else 0
+            held_out = self.get_validation_length(length, bucket)
+            if held_out < length:
+                yield False, segment[: len(segment) - held_out]
+            if held_out:
+                yield True, END_OF_TEXT + segment[-held_out:]
+
+
+class CorpusProfile:
+    """What one pass over a corpus yields: its size, a histogram and evenly spaced snippets."""
+
+    def __init__(self) -> None:
+        self.byte_count = self.segment_count = 0
+        self.histogram = np.zeros((MAX_LENGTH_CLASS + 1, BUCKET_COUNT), np.int64)  # characters
+        self.snippets: list[Snippet] = []
+        self.sample_length, self.candidate_count, self.stride = 0, 0, 1
+
+    def add_segment(self, segment: str) -> None:
+        length = get_text_length(segment)
+        bucket = get_bucket(segment, length)
+        self.histogram[min(length.bit_length(), MAX_LENGTH_CLASS), bucket] += length
+        self.byte_count += length
+        if not segment.isascii():
+            self.byte_count += len(segment.encode(errors="replace")) - len(segment)
+        self.segment_count += 1
+        for start in range(0, len(segment), SNIPPET_LENGTH):
+            if self.candidate_count % self.stride == 0:
+                text = segment[start : start + SNIPPET_LENGTH]
+                self.add_snippet(Snippet(text, len(segment) - start, length, bucket))
+            self.candidate_count += 1
+
+    def add_snippet(self, snippet: Snippet) -> None:
+        """Append `snippet`. When the sample is full, halve it and double the stride."""
+        self.snippets.append(snippet)
+        self.sample_length += len(snippet.text)
+        if self.sample_length > 2 * SAMPLE_SIZE:
+            self.snippets, self.stride = self.snippets[::2], self.stride * 2
+            self.sample_length = sum(len(snippet.text) for snippet in self.snippets)
+
+    def get_training_sample(self, plan: SplitPlan) -> str:
+        """Join the snippets for tokenizer training, without the text that `plan` holds out."""
+        texts = []
+        for text, distance_to_end, length, bucket in self.snippets:
+            held_out = plan.get_validation_length(length, bucket)
+            if held_out < length:
+                texts.append(text[: max(0, distance_to_end - held_out)])
+        return "".join(texts).replace(END_OF_TEXT, "\n")
+
+    def plan_split(self, fraction: float) -> SplitPlan:
+        """Choose hash buckets that hold `fraction` of the short segments."""
+        fraction = min(fraction, MAX_VALIDATION_BYTES / max(self.byte_count, 1))
+        if fraction * self.byte_count < MIN_VALIDATION_BYTES:
+            return SplitPlan(0, 0, set())
+        target = fraction * int(self.histogram.sum())
+        # A short segment is at most half the target, so whole segments can always approach it.
+        min_long_class = min(int(target / 2).bit_length(), MAX_LENGTH_CLASS)
+        bucket_sizes = self.histogram[:min_long_class].sum(axis=0)
+        remaining, held_out_buckets = fraction * int(bucket_sizes.sum()), set()
+        for bucket in np.flatnonzero(bucket_sizes).tolist():
+            if (size := bucket_sizes.item(bucket)) <= remaining:
+                held_out_buckets.add(bucket)
+                remaining -= size
+        if remaining > target / 3:  # duplicates make the buckets too coarse, so split every segment
+            return SplitPlan(fraction, 0, set())
+        return SplitPlan(fraction, min_long_class, held_out_buckets)

@@ -6,9 +6,8 @@ import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pocketlm.data.columns import Columns
+from pocketlm.data.columns import Columns, is_prose, iterate_strings
 from pocketlm.data.readers import RECORD_SUFFIXES, get_suffix, open_text, read_records
-from pocketlm.data.unused_keys import is_prose, iterate_strings
 from pocketlm.errors import UserError
 from pocketlm.progress import logger
 from pocketlm.storage import expand_path, get_cache_directory, write_atomically

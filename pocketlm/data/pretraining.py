@@ -1,9 +1,13 @@
 """Turn a corpus into a tokenizer and two token files, and read batches of windows from those."""
 
+import hashlib
+import json
+import os
 import re
 import weakref
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -11,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
-from pocketlm.concurrency import map_in_threads
 from pocketlm.data.batch import (
     Batch,
     get_permutation,
@@ -20,15 +24,20 @@ from pocketlm.data.batch import (
     make_window_batch,
     split_into_groups,
 )
-from pocketlm.data.cache import get_cache_entry
 from pocketlm.data.columns import Columns
-from pocketlm.data.corpus import Corpus, hash_segment
+from pocketlm.data.corpus import Corpus, CorpusProfile, SplitPlan, hash_segment
 from pocketlm.data.files import find_text_files, get_default_corpus_files
 from pocketlm.data.readers import get_suffix
-from pocketlm.data.split import CorpusProfile, SplitPlan
 from pocketlm.errors import UserError
+from pocketlm.process import map_in_threads
 from pocketlm.progress import ProgressBar, logger
-from pocketlm.storage import hash_files
+from pocketlm.storage import (
+    get_cache_directory,
+    hash_files,
+    read_json,
+    write_atomically,
+    write_json,
+)
 from pocketlm.tokenization.bpe import train_bpe
 from pocketlm.tokenization.tokenizer import (
     CHUNK_SIZE,
@@ -231,3 +240,48 @@ def suggest_prompt(text: str) -> str:
     text = text[:500_000]
     starts = re.findall(rf"\n\n *{word}", text) or re.findall(rf"\n{word}", f"\n{text}")
     return Counter(starts).most_common(1)[0][0] if starts else ""
+
+
+CACHE_VERSION = 3  # increment it when the same inputs would give other results
+DEFAULT_LIMIT_GB = 20
+
+
+def get_cache_entry(
+    key: object, suffixes: Sequence[str], create: Callable[..., dict[str, Any]]
+) -> tuple[list[Path], dict[str, Any]]:
+    """Return an entry's files and metadata. On a miss, `create(*paths)` produces both."""
+    digest = hashlib.sha256(json.dumps([CACHE_VERSION, key]).encode()).hexdigest()[:32]
+    manifest_path = get_cache_directory() / f"{digest}.json"
+    paths = [manifest_path.with_suffix(suffix) for suffix in suffixes]
+    with FileLock(manifest_path.with_suffix(".lock")):  # other processes wait for the result
+        with suppress(UserError, OSError, KeyError):  # a corrupt entry is a miss
+            manifest = read_json(manifest_path)
+            if manifest["checksum"] == hash_files(paths):
+                manifest_path.touch()  # the time of last use
+                return paths, manifest["metadata"]
+        with ExitStack() as stack:
+            metadata = create(*(stack.enter_context(write_atomically(path)) for path in paths))
+        write_json(manifest_path, {"checksum": hash_files(paths), "metadata": metadata})
+    evict_entries(keep=digest)
+    return paths, metadata
+
+
+def evict_entries(keep: str) -> None:
+    """Delete the least recently used entries until the cache is within its limit."""
+    limit = os.environ.get("POCKETLM_CACHE_LIMIT_GB") or str(DEFAULT_LIMIT_GB)
+    if not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", limit):
+        raise UserError(f"POCKETLM_CACHE_LIMIT_GB is {limit!r}; set it to a number")
+    entries: dict[str, dict[Path, os.stat_result]] = defaultdict(dict)
+    for path in get_cache_directory().iterdir():
+        if re.fullmatch(r"[0-9a-f]{32}\.(json|train|val)", path.name):
+            with suppress(OSError):  # another process may be evicting too
+                entries[path.stem][path] = path.stat()
+    total_size = sum(stat.st_size for stats in entries.values() for stat in stats.values())
+    excess = total_size - float(limit) * 1e9
+    for digest in sorted(entries, key=lambda d: max(s.st_mtime for s in entries[d].values())):
+        if excess > 0 and digest != keep:
+            # A running job holds its files open: POSIX keeps their data, and Windows refuses.
+            with suppress(OSError):
+                for path, stat in entries[digest].items():
+                    path.unlink()
+                    excess -= stat.st_size

@@ -9,13 +9,13 @@ from typing import Any
 
 from pocketlm.data.columns import Columns, RecordError
 from pocketlm.data.conversations import add_system_prompt
-from pocketlm.data.layouts import parse_prompt
 from pocketlm.data.readers import RECORD_SUFFIXES, check_text, get_suffix, open_text
+from pocketlm.data.records import parse_prompt
 from pocketlm.errors import UserError
 from pocketlm.generation_config import SampleSettings
 from pocketlm.storage import expand_path
+from pocketlm.tokenization.chat_template import Prompt
 from pocketlm.tokenization.messages import Tool, dump_json, parse_response
-from pocketlm.tokenization.prompt import Prompt
 
 
 @dataclass

@@ -1,17 +1,289 @@
-"""Load instruction and preference records, and split them for validation."""
+"""Load instruction and preference records of any supported layout, and split them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from pocketlm.data.columns import Columns, RecordError
-from pocketlm.data.conversations import SkippedRecord
-from pocketlm.data.fields import Fields
+from pocketlm.cli import as_list
+from pocketlm.data.columns import Columns, RecordError, check_unused_keys
+from pocketlm.data.conversations import (
+    ROLES,
+    SkippedRecord,
+    add_system_prompt,
+    convert_to_text,
+    decode_json,
+    get_first_question,
+    is_empty,
+    is_false,
+    is_transcript,
+    join_messages,
+    make_answer,
+    parse_messages,
+    split_into_turns,
+    trim_conversation,
+)
 from pocketlm.data.files import find_record_files
-from pocketlm.data.layouts import ParsedRecord, parse_record
+from pocketlm.data.readers import Record, is_message
 from pocketlm.errors import UserError
 from pocketlm.progress import logger
 from pocketlm.storage import hash_text
+from pocketlm.tokenization.messages import Message, Tool, make_user_message
+
+
+def contains_messages(value: Any) -> bool:
+    return is_transcript(value) if isinstance(value, str) else any(map(is_message, as_list(value)))
+
+
+class Fields:
+    def __init__(self, record: Record, columns: Columns) -> None:
+        self.columns, self.keys = columns, list(record)
+        self.unused = {key: value for key, value in record.items() if value or not is_empty(value)}
+        self.declared_roles = columns.get_roles(record)  # including those whose value is empty
+        self.roles = columns.get_roles(self.unused)
+
+    def pop_values(self, role: str) -> list[Any]:
+        if role not in self.roles:
+            return []
+        return [self.unused.pop(key) for key in self.roles[role] if key in self.unused]
+
+    def pop_text(self, role: str) -> str:
+        values = self.pop_values(role)
+        return "\n".join(filter(None, map(convert_to_text, values))) if values else ""
+
+    def pop_messages(self, role: str) -> list[Message]:
+        messages = []
+        for value in self.pop_values(role):
+            messages += parse_messages(split_into_turns(value), self.unused)
+        return messages
+
+    def pop_prompt(self, role: str) -> list[Message]:
+        """Return the history, then the messages or the joined texts of `role`, with the context."""
+        history, keys = self.pop_messages("history"), self.roles.get(role, [])
+        if role == "messages" or (len(keys) == 1 and contains_messages(self.unused.get(keys[0]))):
+            messages = self.pop_messages(role)
+            if "context" in self.roles and (question := get_first_question(messages)):
+                question["content"] += "\n" + self.pop_text("context")
+            return history + messages
+        texts = [*map(convert_to_text, self.pop_values(role) + self.pop_values("context"))]
+        # Beside `instruction`, `prompt` often holds the same instruction in a template.
+        if keys[:2] == ["instruction", "prompt"] and role not in self.columns.assigned:
+            if texts[0] in texts[1]:
+                self.unused["prompt"] = texts.pop(1)
+        content = "\n".join(dict.fromkeys(filter(None, texts)))
+        return [*history, make_user_message(content)] if content else history
+
+    def pop_answer(self, role: str) -> list[Message]:
+        """Return at least one message. An answer may be a whole conversation."""
+        keys = self.roles.get(role, [])
+        value = self.unused.get(keys[0], "") if len(keys) == 1 else ""
+        if contains_messages(value):
+            return self.pop_messages(role) or [make_answer("")]
+        is_list = isinstance(value, list) and len(value) > 1 and isinstance(value[0], str)
+        if is_list and role not in self.columns.assigned:
+            raise RecordError(
+                f'"{keys[0]}" is a list, which may hold alternative answers; keep one, '
+                f"or join them as lines with --columns {role}={keys[0]}"
+            )
+        return [make_answer(self.pop_text(role), self.pop_reasoning() if role == "answer" else "")]
+
+    def pop_reasoning(self) -> str:
+        for key in self.roles.get("reasoning", ()):
+            if str(self.unused.get(key)).lower() in ("on", "off", "true", "false"):  # only a flag
+                self.mark_unused("reasoning")
+        return self.pop_text("reasoning")
+
+    def pop_tools(self, messages: list[Message]) -> tuple[Tool, ...]:
+        values = self.pop_values("tools")
+        for key in "messages.tools", "messages.functions":  # minimind's are in the system message
+            values += as_list(self.unused.pop(key, []))
+        if not values or any(
+            m["role"] == "system" and "</tools>" in m["content"] for m in messages
+        ):
+            return ()  # Hermes's system prompt lists them already
+        tools = [tool for value in values for tool in as_list(decode_json(value, "tools") or [])]
+        if not all(isinstance(tool, dict) for tool in tools):
+            raise RecordError("a tool must be a JSON schema; correct it, or ignore it in --columns")
+        return tuple(tools)
+
+    def pop_negative_label(self) -> bool:
+        """Whether a label rejects the answer. By default 0 does not: it may be a class index."""
+        for key in self.roles.get("label", ()):
+            is_boolean = str(self.unused.get(key)).strip().lower() in ("true", "false")
+            is_explicit = key in ("kto_tag", "is_correct") or "label" in self.columns.assigned
+            if is_boolean or is_explicit:
+                return is_false(self.unused.pop(key, ""), f'"{key}"')
+        return False
+
+    def mark_unused(self, *roles: str) -> None:
+        """List the keys of `roles` as unused, whatever they hold."""
+        for role in roles:
+            for key in self.roles.get(role, ()):
+                if self.unused.pop(key, None) is not None:
+                    self.columns.unused_keys.add(key)
+
+    def check_unused(self, messages: list[Message]) -> None:
+        if self.unused:
+            texts = [
+                m[key] for m in messages for key in ("reasoning_content", "content") if key in m
+            ]
+            question = get_first_question(messages) or {"content": ""}
+            check_unused_keys(self.unused, self.columns, texts, question["content"])
+
+
+class Layout(NamedTuple):
+    """Where a record has its prompt and its answers. columns.py lists the keys of each role."""
+
+    prompt_role: str
+    answer_roles: tuple[str, ...] = ()
+
+
+PLAIN_TEXT = Layout("text")
+PAIR_ROLES = ("chosen", "rejected")
+# In each table, the first layout whose roles the record has applies.
+SFT_LAYOUTS = [
+    Layout("messages", ("answer",)),  # a conversation, and its last answer under another key
+    Layout("messages"),  # OpenAI, ShareGPT, UltraChat, Firefly
+    Layout("prompt", ("answer",)),  # Alpaca, Dolly, OpenOrca, GSM8K
+    Layout("text", ("answer",)),
+    Layout("context", ("answer",)),
+    PLAIN_TEXT,  # no template, and the loss covers all of it
+]
+PREFERENCE_LAYOUTS = [
+    Layout("prompt", PAIR_ROLES),  # Orca DPO pairs, UltraFeedback
+    Layout("messages", PAIR_ROLES),
+    Layout("text", PAIR_ROLES),
+    Layout("", PAIR_ROLES),  # HH-RLHF, minimind: each answer is a whole conversation
+]
+PROMPT_LAYOUTS = [Layout("messages"), Layout("prompt"), PLAIN_TEXT]  # for --prompts-file
+
+
+@dataclass(slots=True)
+class ParsedRecord:
+    """Holds one conversation, two for a preference pair (the chosen one first), or a text."""
+
+    location: str
+    conversations: list[list[Message]]
+    tools: tuple[Tool, ...] = ()
+    text: str = ""
+
+
+def select_layout(fields: Fields, layouts: Sequence[Layout]) -> Layout | None:
+    """The prompt must not be empty, but an answer may be. A role in --columns has priority."""
+    if assigned := fields.columns.assigned.keys() - {"context"}:  # which only extends a prompt
+        layouts = sorted(layouts, key=lambda layout: layout.prompt_role not in assigned)
+        if "text" in assigned and assigned.isdisjoint(["prompt", "messages", "answer"]):
+            layouts = sorted(layouts, key=lambda layout: layout != PLAIN_TEXT)
+    for layout in layouts:
+        if layout.prompt_role in fields.roles or not layout.prompt_role:
+            if all(role in fields.declared_roles for role in layout.answer_roles):
+                return layout
+    return None
+
+
+def raise_layout_error(fields: Fields, is_preference: bool) -> NoReturn:
+    """Explain why no layout applies: a value is empty, or the keys are unknown."""
+    declared = fields.declared_roles.keys()
+    if is_preference:
+        raise RecordError(
+            f'a preference needs "chosen" and "rejected", but the keys are {fields.keys}; '
+            "assign them with --columns chosen=KEY rejected=KEY"
+        )
+    if "chosen" in fields.roles:
+        role = "answer" if "prompt" in declared else "messages"
+        raise RecordError(
+            "this is a preference record; train on it with finetune_dpo.py, "
+            f"or on one side with --columns {role}={fields.roles['chosen'][0]}"
+        )
+    if "messages" in declared or ("answer" in declared and declared & {"prompt", "text"}):
+        raise SkippedRecord("no user message")
+    if "text" in declared:
+        raise SkippedRecord("empty text")
+    if "prompt" in declared and fields.columns.select_keys("answer", [*fields.columns.seen_keys]):
+        raise SkippedRecord("empty answer")  # earlier records have the key that this one omits
+    raise RecordError(
+        f"the keys {fields.keys} match no layout; assign them with --columns prompt=KEY "
+        "answer=KEY, or use instruction and output, messages, or text"
+    )
+
+
+def parse_plain_text(fields: Fields) -> str:
+    if str(fields.unused.get("role")) in ROLES and "role" not in fields.columns.assigned_keys:
+        raise RecordError(  # OpenAssistant's table of messages
+            'the record is a single message; group each conversation under "messages", '
+            "or add --columns ignore=role"
+        )
+    values = fields.pop_values("text")
+    text = "\n".join(map(convert_to_text, values))
+    if text.endswith(">") and str(values[-1]).endswith("\n"):
+        text += "\n"  # a formatted conversation keeps the newline after its last special token
+    check_unused_keys(fields.unused, fields.columns, [text])
+    if not text.strip():
+        raise SkippedRecord("empty text")
+    return text
+
+
+def parse_conversations(fields: Fields, layout: Layout) -> list[list[Message]]:
+    """Return one conversation for each answer of `layout`."""
+    prompt, answer_roles = fields.pop_prompt(layout.prompt_role), layout.answer_roles
+    if layout.prompt_role == "messages" and prompt and prompt[-1]["role"] == "assistant":
+        if answer_roles == PAIR_ROLES:
+            prompt.pop()  # the pair replaces the conversation's own last answer
+        else:
+            answer_roles = ()  # an answer key can only repeat that answer
+            if reasoning := fields.pop_reasoning():
+                prompt[-1].setdefault("reasoning_content", reasoning)
+    conversations = [join_messages(prompt, fields.pop_answer(role)) for role in answer_roles]
+    system_prompt = fields.pop_text("system")
+    return [add_system_prompt(messages, system_prompt) for messages in conversations or [prompt]]
+
+
+def parse_record(fields: Fields, location: str, is_preference: bool) -> ParsedRecord:
+    layout = select_layout(fields, PREFERENCE_LAYOUTS if is_preference else SFT_LAYOUTS)
+    if not layout:
+        raise_layout_error(fields, is_preference)
+    if layout == PLAIN_TEXT:
+        return ParsedRecord(location, [], text=parse_plain_text(fields))
+
+    conversations = parse_conversations(fields, layout)
+    if not (layout.prompt_role or get_first_question(conversations[0])):
+        if "prompt" not in fields.declared_roles:
+            raise RecordError(
+                f"the keys {fields.keys} include no prompt; assign one with --columns prompt=KEY"
+            )
+    tools = fields.pop_tools(conversations[0])
+    if fields.pop_negative_label():
+        raise SkippedRecord("answer marked wrong")
+    trimmed = [trim_conversation(messages) for messages in conversations]
+    if is_preference and trimmed[0] == trimmed[1]:
+        raise SkippedRecord("the two answers are the same")
+    if fields.unused:
+        # One file can serve both SFT and DPO, each of which ignores the other's answers.
+        fields.mark_unused(*(["answer"] if is_preference else PAIR_ROLES))
+        fields.check_unused([message for side in reversed(conversations) for message in side])
+    return ParsedRecord(location, trimmed, tools)
+
+
+def parse_prompt(record: Record, columns: Columns) -> tuple[str | list[Message], tuple[Tool, ...]]:
+    """Return a text to continue or messages to answer, and the tools. Answers are ignored."""
+    fields = Fields(record, columns)
+    layout = select_layout(fields, PROMPT_LAYOUTS)
+    answers = [{"role": "assistant", "content": str(v)} for v in fields.pop_values("answer")]
+    fields.mark_unused("reasoning", *PAIR_ROLES)
+    if layout == PLAIN_TEXT and not answers:
+        text = "\n".join(map(str, fields.pop_values("text")))
+        check_unused_keys(fields.unused, columns, [text])
+        return text, ()
+    [messages] = parse_conversations(fields, layout) if layout else [[]]
+    if not get_first_question(messages):
+        raise RecordError(
+            f"the keys {fields.keys} hold no prompt; use text, instruction or messages, "
+            "or --columns prompt=KEY"
+        )
+    tools = fields.pop_tools(messages)
+    fields.check_unused(messages + answers)
+    return (messages[:-1] if messages[-1]["role"] == "assistant" else messages), tools
+
 
 Item = TypeVar("Item")
 MAX_VALIDATION_EXAMPLES = 200

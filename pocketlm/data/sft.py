@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from pocketlm.data.layouts import ParsedRecord
+from pocketlm.data.records import ParsedRecord
 from pocketlm.errors import UserError
 from pocketlm.progress import ProgressBar, logger
 from pocketlm.tokenization.chat_template import ChatTemplate

@@ -9,6 +9,8 @@ from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pocketlm.errors import UserError
+from pocketlm.generation_config import GenerationConfig
+from pocketlm.progress import logger
 from pocketlm.tokenization.messages import (
     THINK_START,
     Message,
@@ -225,3 +227,45 @@ class ChatTemplate:
         default = self.render_raw([PROBE_QUESTION])
         is_comparable = default.startswith(prefix) and default.endswith(suffix)
         return default[len(prefix) : len(default) - len(suffix)] if is_comparable else ""
+
+
+Prompt = str | Sequence[Message]
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, context: int) -> None:
+        self.tokenizer, self.context = tokenizer, context
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    def encode(
+        self, prompt: Prompt, config: GenerationConfig, tools: Sequence[Tool] = ()
+    ) -> list[int]:
+        if isinstance(prompt, str):
+            text = prompt or "\n"  # an empty prompt starts the model on a new line
+            ids = self.tokenizer.bos_token_ids + self.tokenizer.encode(text, allow_special=True)
+        else:
+            ids = self.encode_conversation(prompt, config, tools)
+        if len(ids) > self.context:
+            logger.warning(
+                f"The prompt has {len(ids):,} tokens, but the model's context is {self.context:,}, "
+                "so only its end is read"
+            )
+        return ids or [self.tokenizer.start_token_id]
+
+    def encode_conversation(
+        self, messages: Sequence[Message], config: GenerationConfig, tools: Sequence[Tool]
+    ) -> list[int]:
+        """Drop the oldest exchanges, but not the system prompt, to leave context for the answer."""
+        max_length = self.context - min(config.max_new_tokens, self.context // 2)
+        starts = [index for index, m in enumerate(messages) if m["role"] == "user"] or [0]
+        for start in starts:
+            kept = [*messages[: starts[0]], *messages[start:]]
+            ids = self.template.encode_prompt(kept, tools, config.thinking)
+            if len(ids) <= max_length:
+                break
+        if dropped_count := len(messages) - len(kept):
+            logger.warning(f"The {dropped_count} oldest messages no longer fit in the context")
+        return ids

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pocketlm.checkpoint.latest import RESUME_FILE
+from pocketlm.checkpoint.hub import RESUME_FILE
 from pocketlm.errors import UserError
 from pocketlm.storage import TEMPORARY_SUFFIX
 from pocketlm.training.state import read_stored_run

@@ -32,14 +32,12 @@ from pocketlm.modeling import Model
 from pocketlm.progress import logger
 from pocketlm.storage import hash_files
 from pocketlm.tokenization.chat_template import ChatTemplate
-from pocketlm.training.acceleration import can_capture_step
+from pocketlm.training.acceleration import can_capture_step, get_max_batch_tokens
 from pocketlm.training.config import FinetuneSettings, resolve_steps
 from pocketlm.training.loss import compute_token_losses, evaluate_loss
-from pocketlm.training.memory import get_max_batch_tokens
 from pocketlm.training.metrics import estimate_flops_per_token
-from pocketlm.training.resume import LENGTH_KEYS
 from pocketlm.training.run import Run
-from pocketlm.training.state import is_unfinished_run
+from pocketlm.training.state import LENGTH_KEYS, is_unfinished_run
 from pocketlm.training.task import Task
 
 Settings = TypeVar("Settings", bound=FinetuneSettings)

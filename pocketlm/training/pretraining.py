@@ -15,10 +15,10 @@ from pocketlm.llama import LlamaConfig
 from pocketlm.modeling import Model, count_parameters
 from pocketlm.progress import logger
 from pocketlm.tokenization.tokenizer import Tokenizer, load_base_tokenizer
+from pocketlm.training.acceleration import get_max_batch_tokens
 from pocketlm.training.config import TrainSettings, resolve_steps
 from pocketlm.training.finetuning import extend_context, load_trainable_model
 from pocketlm.training.loss import compute_token_losses, evaluate_loss
-from pocketlm.training.memory import get_max_batch_tokens
 from pocketlm.training.presets import (
     create_train_settings,
     get_default_lr,

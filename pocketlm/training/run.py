@@ -11,7 +11,7 @@ from typing import Any, Generic
 from torch import Tensor
 
 from pocketlm import distributed
-from pocketlm.checkpoint.latest import RUNS_DIRECTORY, record_latest_run
+from pocketlm.checkpoint.hub import RUNS_DIRECTORY, record_latest_run
 from pocketlm.cli import Arguments, format_command
 from pocketlm.device import DeviceConfig, select_device_config, use_device
 from pocketlm.errors import UserError
@@ -20,13 +20,16 @@ from pocketlm.progress import logger
 from pocketlm.storage import FileBusyError, expand_path, generate_numbered_paths, write_json
 from pocketlm.training.config import LoopSettings, Settings
 from pocketlm.training.directory import SETTINGS_FILE, RunDirectoryLock, copy_run, is_unused
-from pocketlm.training.resume import (
+from pocketlm.training.state import (
+    StoredRun,
+    TrainerState,
     check_resolved_settings,
     find_resume_directory,
     make_paths_absolute,
     merge_settings,
+    read_stored_run,
+    write_stored_run,
 )
-from pocketlm.training.state import StoredRun, TrainerState, read_stored_run, write_stored_run
 from pocketlm.training.task import TrainingResult
 
 

@@ -1,1 +1,0 @@
-"""Metrics for generated answers and multiple-choice questions."""
