@@ -62,6 +62,8 @@ class DpoSettings(LoraSettings):
     """Train a LoRA adapter, or all weights, on records with a chosen and a rejected answer."""
 
     script: ClassVar[str] = "finetune_dpo"
+    example: ClassVar[str] = "--base HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl"
+    unused_flags: ClassVar[tuple[str, ...]] = ()
     default_epochs: ClassVar[float] = 1
 
     beta: float = option(0.1, "strength of the KL penalty towards the reference", minimum=1e-6)

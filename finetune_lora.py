@@ -86,6 +86,7 @@ class LoraSettings(FinetuneSettings):
     """Fine-tune a model on instructions or conversations, and save a PEFT adapter."""
 
     script: ClassVar[str] = "finetune_lora"
+    unused_flags: ClassVar[tuple[str, ...]] = ("embedding_lr_scale", "head_lr_scale")
     memory_advice: ClassVar[str] = FinetuneSettings.memory_advice + " or --quantize nf4"
 
     rank: int = option(8, "rank of each update", minimum=1)

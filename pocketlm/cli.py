@@ -1,10 +1,11 @@
 """Command-line flags, generated from typed dataclasses. API keywords use the same parser."""
 
 import argparse
+import difflib
 import os
 import shlex
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from types import NoneType
@@ -31,7 +32,13 @@ def option(
 
 @dataclass(frozen=True)
 class CommonSettings:
+    """--help lists each flag under the `title` of the class that first declares it."""
+
+    title: ClassVar[str] = "general"
     script: ClassVar[str]
+    example: ClassVar[str] = "--ckpt runs/tiny"  # the arguments of the example in --help
+    common_flags: ClassVar[tuple[str, ...]] = ()  # the fields that --help lists first
+    unused_flags: ClassVar[tuple[str, ...]] = ()  # inherited fields that the script ignores
     memory_advice: ClassVar[str]  # the remedy in an out-of-memory message
 
     device: str = option("auto", "cpu, cuda, cuda:N or mps; auto selects a usable GPU")
@@ -49,6 +56,8 @@ class CheckpointSettings(CommonSettings):
 
 @dataclass(frozen=True)
 class ColumnSettings:
+    title: ClassVar[str] = "data"
+
     columns: Sequence[str] = option(
         (), "assign record keys to roles, as in prompt=title,body answer=reply", metavar="ROLE=KEY"
     )
@@ -63,29 +72,51 @@ def format_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def parse_arguments(settings_class: Any, argv: Sequence[str] | None) -> Arguments:
-    """Return only the flags that `argv` gives, so that they can override a preset or a run."""
+def get_flag_fields(settings_class: Any) -> dict[str, Field[Any]]:
+    unused_flags = getattr(settings_class, "unused_flags", ())
+    return {s.name: s for s in fields(settings_class) if s.name not in unused_flags}
+
+
+def parse_arguments(
+    settings_class: Any, argv: Sequence[str] | None, defaults: Mapping[str, Any] | None = None
+) -> Arguments:
+    """Return only the flags that `argv` gives. --help shows `defaults` instead of the fields'."""
+    command = format_command(getattr(settings_class, "script", "sample"))
     parser = ArgumentParser(
-        prog=format_command(getattr(settings_class, "script", "sample")),
-        usage="%(prog)s [flags]",
+        prog=command,
+        usage=f"%(prog)s [flags]\nexample: %(prog)s {getattr(settings_class, 'example', '')}",
         description=settings_class.__doc__,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    for setting in fields(settings_class):
-        default = "" if setting.default in (None, "", ()) else f" (default: {setting.default})"
-        help = setting.metadata["help"] + default
-        parser.add_argument(format_flag(setting.name), help=help, **get_argparse_options(setting))
+    settings, groups = get_flag_fields(settings_class), {}
+    common_flags = getattr(settings_class, "common_flags", ())
+    for name in dict.fromkeys([*common_flags, *settings]):
+        *_, owner = (c for c in settings_class.__mro__ if hasattr(c, name))
+        title = "most used" if name in common_flags else owner.title
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        default = (defaults or {}).get(name, settings[name].default)
+        help = settings[name].metadata["help"]
+        help += "" if default in (None, "", ()) else f" (default: {default})"
+        options = get_argparse_options(settings[name])
+        groups[title].add_argument(format_flag(name), help=help, **options)
     return vars(parser.parse_args(argv))
 
 
+def check_keywords(keywords: Iterable[str], known_names: Collection[str]) -> None:
+    for name in keywords:
+        if name not in known_names:
+            matches = difflib.get_close_matches(name, known_names, n=1)
+            hint = f"did you mean {matches[0]!r}?" if matches else f"use {', '.join(known_names)}"
+            raise UserError(f"unknown keyword {name!r}; {hint}")
+
+
 def parse_keywords(settings_class: Any, keywords: Mapping[str, Any]) -> Arguments:
-    """Validate keyword arguments as flags, so that both interfaces give the same errors."""
-    list_names = {s.name for s in fields(settings_class) if get_origin(s.type) is Sequence}
-    argv = []
+    """Validate keyword arguments as flags, so that both interfaces accept the same values."""
+    settings, argv = get_flag_fields(settings_class), []
+    check_keywords(keywords, settings)
     for name, value in keywords.items():
-        if name == "help":
-            raise UserError("unrecognized arguments: --help")
         if isinstance(value, Mapping):  # columns={"prompt": ["title", "body"]}
             value = [f"{role}={key}" for role, keys in value.items() for key in as_list(keys)]
         flag, items = format_flag(name), as_list(value)
@@ -93,8 +124,8 @@ def parse_keywords(settings_class: Any, keywords: Mapping[str, Any]) -> Argument
             argv.append(flag if value else format_flag(f"no_{name}"))
         elif name == "data" and not items:  # an empty glob must not select the default corpus
             argv.append(flag)
-        elif len(items) > 1 and name not in list_names:  # argparse reports the surplus values
-            argv += [flag, *map(str, items)]
+        elif len(items) > 1 and get_origin(settings[name].type) is not Sequence:
+            argv += [flag, *map(str, items)]  # argparse reports the surplus values
         elif value is not None:
             argv += [f"{flag}={item}" for item in items]  # with "=", a value may start with "-"
     return parse_arguments(settings_class, argv)

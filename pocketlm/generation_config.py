@@ -10,6 +10,8 @@ from pocketlm.errors import UserError
 
 @dataclass(frozen=True)
 class GenerationConfig:
+    title: ClassVar[str] = "sampling"
+
     max_new_tokens: int = option(256, "maximum tokens to generate", minimum=1)
     temperature: float = option(
         0.8, "divides the logits before sampling; 0 selects greedy decoding"
@@ -19,7 +21,7 @@ class GenerationConfig:
     repetition_penalty: float = option(
         1.0, "a value above 1 penalizes tokens that are in the context", minimum=0.01
     )
-    stop: Sequence[str] = option((), "strings that end the generation", metavar="TEXT")
+    stop: Sequence[str] = option((), r"strings that end the text; \n is a newline", metavar="TEXT")
     thinking: bool = option(False, "enable a reasoning model's <think> block")
 
 
@@ -50,6 +52,10 @@ class LoadSettings(CheckpointSettings):
 class SampleSettings(GenerateSettings, ColumnSettings, LoadSettings):
     """Continue a text, answer an instruction, or chat. The sampling settings in a model's
     generation_config.json replace the defaults below."""
+
+    title: ClassVar[str] = "prompts"
+    example: ClassVar[str] = '--ckpt runs/tiny --prompt "Once upon a time"'
+    common_flags: ClassVar[tuple[str, ...]] = ("ckpt", "prompt", "instruction", "chat")
 
     prompt: str = option("", "text to continue; - reads standard input", metavar="TEXT")
     prompt_file: str = option("", "a file of text to continue", metavar="FILE")

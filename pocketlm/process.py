@@ -37,6 +37,11 @@ def escape_control_characters(text: str) -> str:
     return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def unescape_text(text: str) -> str:
+    r"""A shell passes \n, \t and \\ as two characters each."""
+    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), text)
+
+
 def print_text(text: str, end: str = "\n") -> None:
     with_escapes = escape_control_characters(text) if sys.stdout.isatty() else text
     print(with_escapes, end=end, flush=True)
@@ -53,7 +58,9 @@ class ConsoleHandler(logging.Handler):
 
 @contextmanager
 def run_command(
-    settings_class: type[CommonSettings], argv: Sequence[str] | None
+    settings_class: type[CommonSettings],
+    argv: Sequence[str] | None,
+    defaults: Arguments | None = None,
 ) -> Iterator[Arguments]:
     """Parse `argv`, enable logging, and turn a UserError into one line and exit code 1."""
     gc.freeze()  # the garbage collector then skips torch's objects, also at exit
@@ -68,7 +75,10 @@ def run_command(
     logger.setLevel(logging.INFO)
     try:
         with translate_errors(settings_class.memory_advice):
-            yield parse_arguments(settings_class, argv)
+            arguments = parse_arguments(settings_class, argv, defaults)
+            if "stop" in arguments:
+                arguments["stop"] = [unescape_text(text) for text in arguments["stop"]]
+            yield arguments
     except UserError as error:
         sys.exit(escape_control_characters(f"error: {error}".replace("\n", " ")))
     except KeyboardInterrupt:

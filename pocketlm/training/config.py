@@ -12,20 +12,38 @@ MAX_STEPS = 10**9  # also the step count of a run that only --minutes limits
 
 
 @dataclass(frozen=True)
-class LoopSettings(ColumnSettings, CommonSettings):
-    """The settings of the training loop, which all training scripts share."""
-
-    memory_advice: ClassVar[str] = (
-        "lower --batch-size and raise --grad-accum to match, lower --context, "
-        "or add --activation-checkpointing"
-    )
-
+class DataSettings(ColumnSettings):
     data: Sequence[str] = option((), "files to train on", metavar="PATH")
     val_data: Sequence[str] = option((), "validation files, instead of a split", metavar="PATH")
     val_share: float = option(0.1, "fraction of --data held out for validation", maximum=0.5)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    title: ClassVar[str] = "evaluation and checkpoints"
+
     out: str = option("", "run directory (default: a new one in runs/)", metavar="DIR")
     resume: str = option(
         "", "continue a run, by default the latest", nargs="?", const=LATEST, metavar="DIR"
+    )
+    eval_every: int = option(200, "steps between evaluations, each with a checkpoint", minimum=1)
+    patience: int = option(
+        5, "evaluations without improvement before early stopping; 0 disables it"
+    )
+    save_every: int = option(0, "steps between additional checkpoints; 0 disables them")
+    save_minutes: float = option(10.0, "maximum minutes between checkpoints")
+    keep_checkpoints: bool = option(False, "keep each checkpoint's weights in a directory step-N")
+    tensorboard: bool = option(False, "also log to TensorBoard")
+
+
+@dataclass(frozen=True)
+class LoopSettings(RunSettings, DataSettings, CommonSettings):
+    """The settings of the training loop, which all training scripts share."""
+
+    title: ClassVar[str] = "training"
+    memory_advice: ClassVar[str] = (
+        "lower --batch-size and raise --grad-accum to match, lower --context, "
+        "or add --activation-checkpointing"
     )
 
     steps: int = option(1000, "optimizer steps", minimum=1, maximum=MAX_STEPS)
@@ -40,7 +58,7 @@ class LoopSettings(ColumnSettings, CommonSettings):
     context: int = option(128, "tokens per sequence", minimum=2, maximum=MAX_CONTEXT)
 
     optimizer: Literal["muon", "adamw"] = option("muon", "optimizer of the blocks' matrices")
-    lr: float = option(None, "peak learning rate (default: depends on the width)", minimum=1e-12)
+    lr: float = option(None, "peak learning rate", minimum=1e-12)
     min_lr: float = option(0.0, "learning rate at the end of the schedule")
     warmup: int = option(0, "steps of linear learning rate warmup")
     schedule: Literal["linear", "cosine", "constant"] = option("linear", "learning rate decay")
@@ -49,21 +67,13 @@ class LoopSettings(ColumnSettings, CommonSettings):
     newton_schulz_steps: int = option(
         5, "iterations of Muon's orthogonalization", minimum=1, maximum=20
     )
-    embedding_lr_scale: float = option(1.0, "learning rate multiplier of the token embedding")
+    embedding_lr_scale: float = option(1.0, "the embedding's --lr factor; 0 freezes it")
     head_lr_scale: float = option(1.0, "learning rate multiplier of an untied head")
     weight_decay: float = option(0.2, "decoupled weight decay, applied to matrices only")
     clip: float = option(1.0, "maximum gradient norm; 0 disables clipping")
     dropout: float = option(0.05, "dropout probability", maximum=0.9)
     label_smoothing: float = option(0.0, "label smoothing of the training loss", maximum=0.9)
 
-    eval_every: int = option(200, "steps between evaluations, each with a checkpoint", minimum=1)
-    patience: int = option(
-        5, "evaluations without improvement before early stopping; 0 disables it"
-    )
-    save_every: int = option(0, "steps between additional checkpoints; 0 disables them")
-    save_minutes: float = option(10.0, "maximum minutes between checkpoints")
-    keep_checkpoints: bool = option(False, "keep each checkpoint's weights in a directory step-N")
-    tensorboard: bool = option(False, "also log to TensorBoard")
     compile: bool | None = option(None, "use torch.compile (default: for long runs on CUDA)")
     activation_checkpointing: bool = option(False, "recompute activations, to save memory")
 
@@ -81,11 +91,7 @@ def resolve_steps(settings: Settings, items_per_epoch: int) -> Settings:
 
 
 @dataclass(frozen=True)
-class TrainSettings(LoopSettings):
-    """Train a GPT or a LLaMA on text. Flags override a preset, which overrides the defaults."""
-
-    script: ClassVar[str] = "train"
-
+class PretrainingLoopSettings(LoopSettings):
     data: Sequence[str] = option(
         (), "files, directories or `shakespeare` (default: Python's stdlib)", metavar="PATH"
     )
@@ -94,6 +100,18 @@ class TrainSettings(LoopSettings):
     tokens_per_step: int = option(
         None, "tokens per step, from which --batch-size and --grad-accum are derived", minimum=1
     )
+
+
+@dataclass(frozen=True)
+class TrainSettings(PretrainingLoopSettings):
+    """Train a GPT or a LLaMA on text. The defaults below are those of the preset tiny on the
+    default corpus. They follow the size of your text, and flags override them."""
+
+    title: ClassVar[str] = "model and tokenizer"
+    script: ClassVar[str] = "train"
+    example: ClassVar[str] = "--data book.txt"
+    common_flags: ClassVar[tuple[str, ...]] = ("data", "config", "model", "steps", "out", "resume")
+
     config: str = option(
         "tiny",
         "tiny, speedrun, speedrun-gpu, small, gpt-7m, gpt2, llama-215m or a JSON file",
@@ -115,8 +133,8 @@ class TrainSettings(LoopSettings):
     layers: int = option(4, "transformer blocks", minimum=1, maximum=10_000)
     width: int = option(128, "hidden size", minimum=2)
     heads: int = option(4, "attention heads", minimum=1)
-    kv_heads: int = option(None, "LLaMA's key-value heads (default: --heads)", minimum=1)
-    mlp_width: int = option(None, "MLP size (default: 4 x width; LLaMA: 8/3 x width)", minimum=1)
+    kv_heads: int = option(None, "LLaMA's key-value heads; follows --heads", minimum=1)
+    mlp_width: int = option(None, "hidden size of the MLP; follows --width", minimum=1)
     norm_epsilon: float = option(1e-5, "epsilon of the normalization layers", minimum=1e-12)
     rope_base: float = option(10000.0, "base of LLaMA's RoPE frequencies", minimum=1)
     tied_head: bool = option(True, "tie the head's weights to the token embedding")
@@ -124,6 +142,9 @@ class TrainSettings(LoopSettings):
 
 @dataclass(frozen=True)
 class FinetuneSettings(LoopSettings):
+    title: ClassVar[str] = "fine-tuning"
+    example: ClassVar[str] = "--base HuggingFaceTB/SmolLM2-135M --data examples.jsonl"
+    common_flags: ClassVar[tuple[str, ...]] = ("base", "data", "epochs", "out", "resume", "dry_run")
     default_epochs: ClassVar[float] = 3
 
     base: str = option("", "run, adapter, model directory or Hub name", metavar="NAME")
@@ -139,7 +160,7 @@ class FinetuneSettings(LoopSettings):
     weight_decay: float = option(0.0, "decoupled weight decay, applied to matrices only")
     val_share: float = option(0.05, "fraction of --data held out, up to 200 examples", maximum=0.5)
     eval_every: int = option(
-        None, "steps between evaluations (default: one epoch, clamped to 20-200)", minimum=1
+        None, "steps between evaluations (default: one or two epochs, or 200)", minimum=1
     )
 
     def trains_all_weights(self) -> bool:
