@@ -13,7 +13,7 @@ from pocketlm.cli import CheckpointSettings, Precision, format_path, option
 from pocketlm.device import DeviceConfig, select_device
 from pocketlm.errors import UserError
 from pocketlm.modeling import Model
-from pocketlm.modeling.signature import is_stock
+from pocketlm.modeling.fingerprint import is_reference_architecture
 from pocketlm.process import print_text, run_command
 from pocketlm.progress import logger
 from pocketlm.storage import (
@@ -92,7 +92,7 @@ def export(settings: ExportSettings) -> Path:
         raise UserError(f"--dtype {settings.dtype} is for directories; omit it for a GGUF file")
 
     checkpoint = open_checkpoint(settings.ckpt)
-    if is_gguf and not is_stock(checkpoint.config):
+    if is_gguf and not is_reference_architecture(checkpoint.config):
         raise UserError(
             "the model file is edited, but llama.cpp runs only stock architectures; "
             "export a directory instead"

@@ -18,8 +18,8 @@ from pocketlm.device import set_seed
 from pocketlm.generation_config import GenerationConfig
 from pocketlm.modeling import Model
 from pocketlm.modeling.cuda_graphs import CUDAGraphFunction
+from pocketlm.modeling.fingerprint import is_reference_architecture
 from pocketlm.modeling.kernels import run_eagerly
-from pocketlm.modeling.signature import is_stock
 from pocketlm.process import StopRequest
 from pocketlm.progress import logger
 from pocketlm.sample import InferenceEngine, complete_prompts
@@ -63,7 +63,9 @@ def train(model: Model, task: Task, settings: LoopSettings, run: Run[Any]) -> Tr
     ddp_model: Any = model
     if (world_size := distributed.get_world_size()) > 1:  # averages gradients over the processes
         ddp_model = DistributedDataParallel(
-            model, broadcast_buffers=False, find_unused_parameters=not is_stock(model.config)
+            model,
+            broadcast_buffers=False,
+            find_unused_parameters=not is_reference_architecture(model.config),
         )
 
     def train_step(batches: list[Batch], term_count: Tensor, lr: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,7 +148,9 @@ def evaluate_and_log(
 def get_training_tensors(model: Model, optimizer: Optimizer) -> dict[str, Tensor]:
     """Return everything that a step changes: weights, optimizer state, and any buffers."""
     weights = {f"weight.{name}": weight for name, weight in optimizer.weights.items()}
-    buffers = {} if is_stock(model.config) else dict(model.named_buffers())  # added by an edit
+    buffers = (
+        {} if is_reference_architecture(model.config) else dict(model.named_buffers())
+    )  # added by an edit
     return weights | optimizer.state | {f"buffer.{name}": b for name, b in buffers.items()}
 
 

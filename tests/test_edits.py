@@ -27,7 +27,7 @@ from helpers import (
 from pocketlm.checkpoint.model import save_model
 from pocketlm.device import DeviceConfig
 from pocketlm.llama import Llama
-from pocketlm.modeling import signature
+from pocketlm.modeling import fingerprint
 from pocketlm.training.metrics import MetricsLogger
 
 DTYPES = "float32", "bfloat16"
@@ -220,7 +220,7 @@ def test_a_comment_only_edit_stays_stock(text_file, trained_runs):
 
 def test_transformers_rejects_an_edited_directory(trained_runs, monkeypatch):
     transformers = pytest.importorskip("transformers")
-    monkeypatch.setitem(signature.STOCK_SIGNATURES, "llama", [0.0])
+    monkeypatch.setitem(fingerprint.REFERENCE_FINGERPRINTS, "llama", [0.0])
     directory = pocketlm.export_model(ckpt=trained_runs["llama"], out="edited")
     with pytest.raises(ValueError, match="pocketlm_llama"):
         transformers.AutoModelForCausalLM.from_pretrained(directory)
@@ -238,7 +238,7 @@ def test_quantized_loading_keeps_shared_weights_and_buffers(
 
     stock, tokenizer = load_checkpoint(trained_runs["llama"])
     monkeypatch.setattr(Llama, "__init__", initialize_edited_model)
-    monkeypatch.setattr(signature, "signature_cache", {})
+    monkeypatch.setattr(fingerprint, "fingerprint_cache", {})
     (edited := Llama(stock.config)).load_state_dict(stock.state_dict())
     save_model(tmp_path, edited, tokenizer)
     model, _ = load_checkpoint(tmp_path, DeviceConfig(torch.device("cpu"), dtype), "int8")
@@ -284,20 +284,23 @@ SOURCE_EDITS = {  # name -> (old text, new text, whether the result is stock)
 
 
 @pytest.mark.parametrize("name", SOURCE_EDITS)
-def test_the_signature_distinguishes_edits_from_refactoring(architecture, name, monkeypatch):
+def test_the_fingerprint_distinguishes_edits_from_refactoring(architecture, name, monkeypatch):
     old, new, expected = SOURCE_EDITS[name]
     source = (ROOT / f"{architecture}.py").read_text(encoding="utf-8")
     assert old in source
     monkeypatch.setitem(sys.modules, "edited", module := types.ModuleType("edited"))
     exec(source.replace(old, new), vars(module))
-    monkeypatch.setattr(signature, "build_model", vars(module).get("GPT") or module.Llama)
-    config, signatures = make_small_model(architecture).config, []
+    monkeypatch.setattr(fingerprint, "build_model", vars(module).get("GPT") or module.Llama)
+    config, fingerprints = make_small_model(architecture).config, []
     for seed in range(2):
-        monkeypatch.setattr(signature, "signature_cache", {})
+        monkeypatch.setattr(fingerprint, "fingerprint_cache", {})
         random_state = torch.manual_seed(seed).get_state()
-        signatures.append(signature.compute_signature(config))
+        fingerprints.append(fingerprint.compute_output_fingerprint(config))
         assert torch.equal(torch.get_rng_state(), random_state)
-    assert signature.is_stock(config) == expected and signatures[0] == signatures[1]
+    assert (
+        fingerprint.is_reference_architecture(config) == expected
+        and fingerprints[0] == fingerprints[1]
+    )
 
 
 @pytest.mark.parametrize(
@@ -305,25 +308,27 @@ def test_the_signature_distinguishes_edits_from_refactoring(architecture, name, 
     [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")],
     ids=["inference_mode", "autocast", "meta"],
 )
-def test_stock_signatures_match_with_a_margin_in_any_context(context, monkeypatch):
+def test_stock_fingerprints_match_with_a_margin_in_any_context(context, monkeypatch):
     configs = [make_small_model("gpt").config]
     configs += [
         make_small_model("llama", **o).config for o in ({}, {"qkv_bias": 1}, {"qk_norm": 1})
     ]
-    monkeypatch.setattr(signature, "signature_cache", {})
+    monkeypatch.setattr(fingerprint, "fingerprint_cache", {})
     for config in configs:
         with context():
-            actual = signature.compute_signature(config)
-        expected = signature.STOCK_SIGNATURES[signature.get_family(config)]
-        assert actual == pytest.approx(expected, abs=signature.TOLERANCE / 4)
+            actual = fingerprint.compute_output_fingerprint(config)
+        expected = fingerprint.REFERENCE_FINGERPRINTS[fingerprint.get_family(config)]
+        assert actual == pytest.approx(expected, abs=fingerprint.TOLERANCE / 4)
 
 
 def test_a_second_edit_opens_the_run_with_a_warning(monkeypatch, caplog):
     config = make_small_model("gpt").config
-    monkeypatch.setitem(signature.STOCK_SIGNATURES, "gpt2", [0.0])
-    signature.check_signature("run", config, signature.compute_signature(config))
+    monkeypatch.setitem(fingerprint.REFERENCE_FINGERPRINTS, "gpt2", [0.0])
+    fingerprint.check_output_fingerprint(
+        "run", config, fingerprint.compute_output_fingerprint(config)
+    )
     assert not caplog.text
-    signature.check_signature("run", config, [1.0])
+    fingerprint.check_output_fingerprint("run", config, [1.0])
     assert "gpt.py has been edited again since run was saved" in caplog.text
 
 

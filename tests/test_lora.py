@@ -113,7 +113,7 @@ def test_packed_examples_equal_separate_ones(architecture, use_buckets, kernel, 
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("is_in_place", [False, True])
 def test_packed_attention_honors_an_edited_mask(is_in_place, is_compiled, monkeypatch):
-    monkeypatch.setattr(kernels, "is_stock", lambda config: False)
+    monkeypatch.setattr(kernels, "is_reference_architecture", lambda config: False)
     model, cuda = make_small_model("llama"), DeviceConfig(torch.device("cuda"), torch.float32)
     kernels.optimize_for_training(model, cuda, is_compiled)
 

@@ -14,8 +14,12 @@ from torch import Tensor
 from pocketlm.checkpoint.hub import ModelSource, locate_model
 from pocketlm.errors import UserError
 from pocketlm.modeling import ModelConfig
+from pocketlm.modeling.fingerprint import (
+    compute_output_fingerprint,
+    get_family,
+    is_reference_architecture,
+)
 from pocketlm.modeling.hf_config import check_positive, check_supported, from_hf_name, to_hf_name
-from pocketlm.modeling.signature import compute_signature, get_family, is_stock
 from pocketlm.storage import read_json, read_metadata, read_tensors, write_json, write_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -101,7 +105,7 @@ def check_base(directory: Path, base: ModelSource) -> None:
     """Reject a `base` whose weights differ from those that the adapter was trained on."""
     metadata = read_metadata(directory / WEIGHTS_FILE)
     # Hashing is slow, so it is skipped if the files' sizes and modification times are unchanged.
-    if "base_hash" in metadata and metadata["base_stamp"] != base.get_stamp():
+    if "base_hash" in metadata and metadata["base_stamp"] != base.get_file_stats():
         if metadata["base_hash"] != base.fingerprint["base_hash"]:
             raise UserError(
                 f"{base.name} has changed since {directory} was trained on it; "
@@ -109,7 +113,7 @@ def check_base(directory: Path, base: ModelSource) -> None:
             )
 
 
-def read_signature(directory: Path) -> list[float] | None:
+def read_output_fingerprint(directory: Path) -> list[float] | None:
     return json.loads(read_metadata(directory / WEIGHTS_FILE).get("signature", "null"))
 
 
@@ -121,7 +125,7 @@ def save_adapter(
     base: ModelSource,
 ) -> None:
     content = {
-        "peft_type": "LORA" if is_stock(config) else EDITED_PEFT_TYPE,
+        "peft_type": "LORA" if is_reference_architecture(config) else EDITED_PEFT_TYPE,
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name,
         "revision": base.revision,
@@ -140,7 +144,7 @@ def save_adapter(
     metadata = base.fingerprint.copy()
     if Path(base.name).anchor == directory.resolve().anchor:
         metadata["base_nearby"] = Path(os.path.relpath(base.name, directory.resolve())).as_posix()
-    if not is_stock(config):
-        metadata["signature"] = json.dumps(compute_signature(config))
+    if not is_reference_architecture(config):
+        metadata["signature"] = json.dumps(compute_output_fingerprint(config))
     write_json(directory / CONFIG_FILE, content)
     write_tensors(directory / WEIGHTS_FILE, tensors, **metadata)

@@ -12,8 +12,8 @@ from pocketlm.checkpoint.model import get_unique_tensors
 from pocketlm.errors import UserError, import_optional
 from pocketlm.llama import LlamaConfig, compute_rope_frequencies
 from pocketlm.modeling import Model, ModelConfig
+from pocketlm.modeling.fingerprint import get_family
 from pocketlm.modeling.hf_config import to_hf_name
-from pocketlm.modeling.signature import get_family
 from pocketlm.tokenization.bpe import GPT2_PATTERN
 from pocketlm.tokenization.chat_template import PLAIN_TEMPLATE, ChatTemplate
 from pocketlm.tokenization.tokenizer import SMOLLM_PATTERN, Tokenizer, get_merges, is_byte_token

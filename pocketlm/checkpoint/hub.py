@@ -47,14 +47,17 @@ class ModelSource:
             commit = self.directory.name  # the cache names a snapshot after its commit
             download_files(self.name, commit, missing)
 
-    def get_stamp(self) -> str:
+    def get_file_stats(self) -> str:
         """Return the weights' sizes and modification times, a cheap substitute for their hash."""
         stats = [path.stat() for path in self.get_weight_files()]
         return json.dumps([(stat.st_size, stat.st_mtime_ns) for stat in stats])
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:
-        return {"base_stamp": self.get_stamp(), "base_hash": hash_files(self.get_weight_files())}
+        return {
+            "base_stamp": self.get_file_stats(),
+            "base_hash": hash_files(self.get_weight_files()),
+        }
 
 
 def locate_model(name: str, revision: str | None = None) -> ModelSource:

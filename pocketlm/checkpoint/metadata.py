@@ -11,14 +11,14 @@ from pocketlm.checkpoint.adapter import (
     check_base,
     load_adapter,
     locate_base,
-    read_signature,
+    read_output_fingerprint,
 )
 from pocketlm.checkpoint.hub import RESUME_FILE, ModelSource, find_latest_run, locate_model
 from pocketlm.cli import LATEST
 from pocketlm.errors import UserError
 from pocketlm.modeling import ModelConfig
+from pocketlm.modeling.fingerprint import check_output_fingerprint
 from pocketlm.modeling.hf_config import check_positive, parse_config
-from pocketlm.modeling.signature import check_signature
 from pocketlm.storage import open_tensors, read_json
 from pocketlm.tokenization.tokenizer import Tokenizer, load_tokenizer
 
@@ -65,9 +65,9 @@ def open_checkpoint(name: str, with_weights: bool = True) -> Checkpoint:
         raise UserError(f"{base.name} has no config.json; copy the whole model directory")
     content = read_json(path)
     config = parse_config(content, path)
-    signature = read_signature(source.directory) if adapter else None
-    check_signature(
-        name, config, content.get("pocketlm_signature") if signature is None else signature
+    fingerprint = read_output_fingerprint(source.directory) if adapter else None
+    check_output_fingerprint(
+        name, config, content.get("pocketlm_signature") if fingerprint is None else fingerprint
     )
 
     has_tokenizer = (source.directory / "tokenizer.json").exists()

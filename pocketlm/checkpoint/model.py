@@ -15,11 +15,11 @@ from pocketlm.device import DeviceConfig, format_dtype, select_device_config
 from pocketlm.errors import UserError
 from pocketlm.gpt import GPT
 from pocketlm.modeling import Model, ModelConfig, build_model, find_shared_weights
+from pocketlm.modeling.fingerprint import is_reference_architecture
 from pocketlm.modeling.fusion import group_fused_weights, quantize_group
 from pocketlm.modeling.hf_config import from_hf_name, is_transposed, serialize_config, to_hf_name
 from pocketlm.modeling.kernels import optimize_for_inference
 from pocketlm.modeling.quantization import has_fbgemm, quantize_linear
-from pocketlm.modeling.signature import is_stock
 from pocketlm.process import map_in_threads
 from pocketlm.storage import open_tensors, read_tensors, write_json, write_tensors
 from pocketlm.tokenization.tokenizer import Tokenizer
@@ -41,7 +41,7 @@ class SkipInitialization(TorchFunctionMode):
 
 
 def build_empty_model(config: ModelConfig) -> Model:
-    if is_stock(config):
+    if is_reference_architecture(config):
         with torch.device("meta"), SkipInitialization():
             model = build_model(config)
         if not list(model.buffers()):
@@ -105,7 +105,7 @@ def load_weights(
         torch.utils.swap_tensors(destination, tensor)  # keeps tied weights tied
 
     merge_dtype = {None: dtype, "float16": torch.float16}.get(quantization, torch.float32)
-    can_fuse = quantization != "nf4" and device.type == "cpu" and is_stock(config)
+    can_fuse = quantization != "nf4" and device.type == "cpu" and is_reference_architecture(config)
     weights = read_weights(checkpoint, destinations, merge_dtype)
     groups = group_fused_weights(weights, set(projections) if can_fuse else set())
     if quantization == "float16":  # packing is slow and single-threaded, unlike other conversions
@@ -149,7 +149,11 @@ def read_weights(
             tensor = adapter.merge(adapted[name], tensor, merge_dtype)
         yield name, tensor
     if missing:
-        remedy = "fetch the model again" if is_stock(checkpoint.config) else "undo the model's edit"
+        remedy = (
+            "fetch the model again"
+            if is_reference_architecture(checkpoint.config)
+            else "undo the model's edit"
+        )
         raise UserError(f"{base.name} lacks {next(iter(missing))}; {remedy}")
 
 
@@ -160,7 +164,7 @@ def center_logits(model: Model) -> None:
     The mean token embedding moves into the position embedding. Their sum is unchanged, and a tied
     head shifts all logits of a position equally, to which softmax is invariant.
     """
-    if isinstance(model, GPT) and is_stock(model.config):
+    if isinstance(model, GPT) and is_reference_architecture(model.config):
         mean = model.wte.weight.mean(dim=0)
         model.wte.weight -= mean
         model.wpe.weight += mean

@@ -8,7 +8,11 @@ from pocketlm.errors import UserError
 from pocketlm.gpt import GPTConfig
 from pocketlm.llama import LlamaConfig
 from pocketlm.modeling import ModelConfig
-from pocketlm.modeling.signature import compute_signature, get_family, is_stock
+from pocketlm.modeling.fingerprint import (
+    compute_output_fingerprint,
+    get_family,
+    is_reference_architecture,
+)
 
 ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
@@ -134,10 +138,10 @@ def serialize_config(config: ModelConfig) -> dict[str, Any]:
         content |= {"embd_pdrop": dropout, "resid_pdrop": dropout}
     else:
         content["hidden_act"] = "silu"
-    if not is_stock(config):
+    if not is_reference_architecture(config):
         content |= {"model_type": EDITED_PREFIX + family, "architectures": ["PocketlmEditedModel"]}
-        content["pocketlm_signature"] = compute_signature(config)
-    if values.keys() - {"qkv_bias", "qk_norm"} or not is_stock(config):
+        content["pocketlm_signature"] = compute_output_fingerprint(config)
+    if values.keys() - {"qkv_bias", "qk_norm"} or not is_reference_architecture(config):
         content["pocketlm_fields"] = values  # such as a field that the user added to the config
     return content
 

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pocketlm.device import DeviceConfig, has_avx512, is_amd_cpu
 from pocketlm.modeling import Model
-from pocketlm.modeling.signature import is_stock
+from pocketlm.modeling.fingerprint import is_reference_architecture
 
 ZERO = torch.zeros((), device="cpu")
 onednn_lock = threading.RLock()
@@ -33,7 +33,7 @@ def optimize_for_training(
         kernel = attend_cudnn if is_hopper and model.config.context >= 512 else kernel
     if is_compiled and kernel is attend_cpu_bfloat16:  # whose blocks depend on the data
         kernel = attend_unfused
-    if is_compiled and kernel is attend_cuda and not is_stock(model.config):
+    if is_compiled and kernel is attend_cuda and not is_reference_architecture(model.config):
         kernel = attend_cuda_dense
     set_attention_kernel(model, kernel)
     if device.type == "cuda":
@@ -103,7 +103,7 @@ def has_hooks(model: nn.Module) -> bool:
 
 def is_unedited(model: Model) -> bool:
     """Edits and hooks may branch on tensor values, or read the logits of the padding."""
-    return is_stock(model.config) and not has_hooks(model)
+    return is_reference_architecture(model.config) and not has_hooks(model)
 
 
 class FastDropout(nn.Dropout):

@@ -1,8 +1,8 @@
 """Detect whether gpt.py or llama.py has been edited to compute another function.
 
-A signature is a few logits of a miniature model whose weights follow a formula, and the size of
-its state dict. Comments and refactoring leave it unchanged. A model is "stock" if its signature
-equals the recorded one. docs/editing.md lists the edits that a signature cannot detect.
+A fingerprint is a few logits of a miniature model whose weights follow a formula, and the size of
+its state dict. Comments and refactoring leave it unchanged. A model is "stock" if its fingerprint
+equals the recorded one. docs/editing.md lists the edits that a fingerprint cannot detect.
 """
 
 import math
@@ -19,7 +19,7 @@ from pocketlm.gpt import GPTConfig
 from pocketlm.modeling import ModelConfig, build_model
 from pocketlm.progress import logger
 
-Signature = list[float]
+Fingerprint = list[float]
 
 PROBE_LENGTH = 520  # tokens
 PROBE_CONTEXT = 4104  # the last token takes the last position, to reveal a wide sliding window
@@ -29,14 +29,14 @@ PROBE_CONFIG |= dict(heads=2, kv_heads=1, head_size=8, mlp_width=32, dropout=0.0
 PROBE_CONFIG |= dict(norm_epsilon=0.01, rope_base=4096.0, rope_scaling=None)
 WEIGHT_VALUES = np.sin(0.7 * np.arange(2000) ** 2)
 TOLERANCE = 1e-3
-STOCK_SIGNATURES: dict[str, Signature] = {
+REFERENCE_FINGERPRINTS: dict[str, Fingerprint] = {
     "llama": [-14.1977, -4.7261, 3.2696, -9.3789, 3.1173, 2.7745, -7.666, -5.4833, 9.6506, 9872],
     "qwen2": [-15.3568, -1.8684, -1.7665, -11.6675, -9.6492, -1.2123, -10.2123, -10.2067, 0.4644,
               10000],
     "qwen3": [-13.9908, -4.4371, 5.191, -8.2406, -4.2825, -4.8349, -7.7669, -7.8849, 5.8521, 9936],
     "gpt2": [10.7686, 13.4032, -3.495, 9.4297, 13.6892, -4.0561, 8.3069, 13.5767, -4.5391, 75104],
 }  # fmt: skip
-signature_cache: dict[str, Signature] = {}
+fingerprint_cache: dict[str, Fingerprint] = {}
 
 
 def get_family(config: ModelConfig) -> str:
@@ -47,7 +47,7 @@ def get_family(config: ModelConfig) -> str:
 
 
 @torch.no_grad()
-def run_probe(config: ModelConfig) -> Signature:
+def run_probe(config: ModelConfig) -> Fingerprint:
     torch.default_generator.manual_seed(0)  # for edited code that draws random numbers
     model = build_model(config).eval()
     for name, weight in model.named_parameters():  # all of them, as some are initialized to zero
@@ -62,40 +62,42 @@ def run_probe(config: ModelConfig) -> Signature:
     return [*logits.nan_to_num().flatten().tolist(), state_size]
 
 
-def compute_signature(config: ModelConfig) -> Signature:
+def compute_output_fingerprint(config: ModelConfig) -> Fingerprint:
     """Fields that are not in PROBE_CONFIG, including any that the user added, keep their value."""
     names = PROBE_CONFIG.keys() & {field.name for field in fields(config)}
     probe_config = replace(config, **{name: PROBE_CONFIG[name] for name in names})
-    if (key := repr(probe_config)) not in signature_cache:
+    if (key := repr(probe_config)) not in fingerprint_cache:
         # A device context intercepts every call to torch, so it is entered only when needed.
         on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
         with on_cpu, torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
             try:
-                signature_cache[key] = run_probe(probe_config)
+                fingerprint_cache[key] = run_probe(probe_config)
             except Exception:  # edited code may reject so small a shape; stock code does not
-                signature_cache[key] = []
-    return signature_cache[key]
+                fingerprint_cache[key] = []
+    return fingerprint_cache[key]
 
 
-def is_same_signature(first: Signature, second: Signature) -> bool:
+def is_same_fingerprint(first: Fingerprint, second: Fingerprint) -> bool:
     pairs = zip(first, second, strict=False)
     return len(first) == len(second) and all(math.isclose(*p, abs_tol=TOLERANCE) for p in pairs)
 
 
-def is_stock(config: ModelConfig) -> bool:
-    return is_same_signature(compute_signature(config), STOCK_SIGNATURES[get_family(config)])
+def is_reference_architecture(config: ModelConfig) -> bool:
+    return is_same_fingerprint(
+        compute_output_fingerprint(config), REFERENCE_FINGERPRINTS[get_family(config)]
+    )
 
 
-def check_signature(name: str, config: ModelConfig, stored: Signature | None) -> None:
+def check_output_fingerprint(name: str, config: ModelConfig, stored: Fingerprint | None) -> None:
     """Compare the code that saved `name` (`stored`, or None if stock) with the current code."""
     source = "gpt.py" if isinstance(config, GPTConfig) else "llama.py"
     if stored is None:
-        if not is_stock(config):
+        if not is_reference_architecture(config):
             logger.warning(f"{source} is edited, so the stock model {name} will behave differently")
-    elif is_stock(config):
+    elif is_reference_architecture(config):
         raise UserError(
             f"{name} was trained with an edited {source}, but this {source} is the stock "
             "architecture; restore the edit to open it"
         )
-    elif not is_same_signature(stored, compute_signature(config)):
+    elif not is_same_fingerprint(stored, compute_output_fingerprint(config)):
         logger.warning(f"{source} has been edited again since {name} was saved")
