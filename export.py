@@ -31,6 +31,9 @@ class ExportSettings(CheckpointSettings):
     """Write a model, or an adapter merged into its base, for other programs."""
 
     script: ClassVar[str] = "export"
+    example: ClassVar[str] = "--ckpt runs/tiny --out tiny.gguf"
+    common_flags: ClassVar[tuple[str, ...]] = ("ckpt", "out", "quantize")
+    unused_flags: ClassVar[tuple[str, ...]] = ("seed", "encoding")
     memory_advice: ClassVar[str] = "close other programs, or add --dtype float16"
 
     out: str = option("", "a new directory, or a file name that ends in .gguf", metavar="PATH")

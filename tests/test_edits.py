@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import types
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -27,7 +28,7 @@ from helpers import (
 from pocketlm.checkpoint.model import save_model
 from pocketlm.device import DeviceConfig
 from pocketlm.llama import Llama
-from pocketlm.modeling import fingerprint
+from pocketlm.modeling import fingerprint, get_family
 from pocketlm.training.metrics import MetricsLogger
 
 DTYPES = "float32", "bfloat16"
@@ -220,7 +221,7 @@ def test_a_comment_only_edit_stays_stock(text_file, trained_runs):
 
 def test_transformers_rejects_an_edited_directory(trained_runs, monkeypatch):
     transformers = pytest.importorskip("transformers")
-    monkeypatch.setitem(fingerprint.REFERENCE_FINGERPRINTS, "llama", [0.0])
+    monkeypatch.setitem(fingerprint.REFERENCE_FINGERPRINTS, ("llama", True), [0.0])
     directory = pocketlm.export_model(ckpt=trained_runs["llama"], out="edited")
     with pytest.raises(ValueError, match="pocketlm_llama"):
         transformers.AutoModelForCausalLM.from_pretrained(directory)
@@ -279,6 +280,7 @@ SOURCE_EDITS = {  # name -> (old text, new text, whether the result is stock)
     "unused_layer": (*make_block_edit("self.head = nn.Linear(2, 2)"), False),
     "shared_blocks": (BLOCKS, "[Block(config)] * config.layers", False),
     "random_noise": (HEAD_INPUT, f"{HEAD_INPUT} + torch.randn(self.config.width)", False),
+    "tied_head_only": (HEAD_INPUT, f"{HEAD_INPUT}.roll(int(self.config.tied_head), -1)", False),
     "minimum_width": (*make_block_edit("assert config.width > 16"), False),
 }
 
@@ -297,10 +299,8 @@ def test_the_fingerprint_distinguishes_edits_from_refactoring(architecture, name
         random_state = torch.manual_seed(seed).get_state()
         fingerprints.append(fingerprint.compute_output_fingerprint(config))
         assert torch.equal(torch.get_rng_state(), random_state)
-    assert (
-        fingerprint.is_reference_architecture(config) == expected
-        and fingerprints[0] == fingerprints[1]
-    )
+    assert fingerprint.is_reference_architecture(config) == expected
+    assert fingerprints[0] == fingerprints[1]
 
 
 @pytest.mark.parametrize(
@@ -308,22 +308,31 @@ def test_the_fingerprint_distinguishes_edits_from_refactoring(architecture, name
     [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")],
     ids=["inference_mode", "autocast", "meta"],
 )
-def test_stock_fingerprints_match_with_a_margin_in_any_context(context, monkeypatch):
-    configs = [make_small_model("gpt").config]
-    configs += [
-        make_small_model("llama", **o).config for o in ({}, {"qkv_bias": 1}, {"qk_norm": 1})
-    ]
+@pytest.mark.parametrize("tied_head", [True, False])
+def test_reference_fingerprints_match_with_a_margin_in_any_context(context, tied_head, monkeypatch):
+    variants = [("gpt", {}), ("llama", {}), ("llama", {"qkv_bias": 1}), ("llama", {"qk_norm": 1})]
+    configs = [make_small_model(name, tied_head=tied_head, **o).config for name, o in variants]
     monkeypatch.setattr(fingerprint, "fingerprint_cache", {})
     for config in configs:
         with context():
             actual = fingerprint.compute_output_fingerprint(config)
-        expected = fingerprint.REFERENCE_FINGERPRINTS[fingerprint.get_family(config)]
+        expected = fingerprint.REFERENCE_FINGERPRINTS[get_family(config), tied_head]
         assert actual == pytest.approx(expected, abs=fingerprint.TOLERANCE / 4)
+
+
+def test_an_untied_fingerprint_of_format_2_is_accepted_for_a_tied_model(monkeypatch, caplog):
+    monkeypatch.setattr(fingerprint, "fingerprint_cache", {})
+    monkeypatch.setattr(torch.nn.functional, "silu", torch.relu)
+    config = make_small_model("llama").config
+    stored = fingerprint.compute_output_fingerprint(replace(config, tied_head=False))
+    assert config.tied_head and not fingerprint.is_reference_architecture(config)
+    fingerprint.check_output_fingerprint("run", config, stored)
+    assert not caplog.text
 
 
 def test_a_second_edit_opens_the_run_with_a_warning(monkeypatch, caplog):
     config = make_small_model("gpt").config
-    monkeypatch.setitem(fingerprint.REFERENCE_FINGERPRINTS, "gpt2", [0.0])
+    monkeypatch.setitem(fingerprint.REFERENCE_FINGERPRINTS, ("gpt2", True), [0.0])
     fingerprint.check_output_fingerprint(
         "run", config, fingerprint.compute_output_fingerprint(config)
     )

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from pocketlm.checkpoint.hub import ModelSource, locate_model
 from pocketlm.errors import UserError
-from pocketlm.modeling import ModelConfig
+from pocketlm.modeling import ModelConfig, get_family
 from pocketlm.modeling.fingerprint import (
     compute_output_fingerprint,
-    get_family,
     is_reference_architecture,
 )
 from pocketlm.modeling.hf_config import check_positive, check_supported, from_hf_name, to_hf_name
@@ -43,6 +42,7 @@ class Adapter:
     rank: int
     alpha: float
     matrices: dict[str, tuple[Tensor, Tensor]]  # layer name -> A (rank, in) and B (out, rank)
+    quantization: str | None = None  # of the base in training, whose error the adapter corrects
 
     def get_factors(self, layer_name: str, base_shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         """Return A and B, whose product must have `base_shape`."""
@@ -85,7 +85,10 @@ def load_adapter(directory: Path) -> Adapter:
         raise UserError(f"{directory} lacks an A and a B of rank {rank} per layer; save it again")
     if config.get("use_rslora"):  # whose scale is alpha / √rank
         alpha *= math.sqrt(rank)
-    return Adapter(rank, alpha, {name: (pair["A"], pair["B"]) for name, pair in factors.items()})
+    matrices = {name: (pair["A"], pair["B"]) for name, pair in factors.items()}
+    metadata = read_metadata(directory / WEIGHTS_FILE)
+    check_supported(metadata, {"base_quantization": ("nf4",)}, directory / WEIGHTS_FILE)
+    return Adapter(rank, alpha, matrices, metadata.get("base_quantization"))
 
 
 def locate_base(directory: Path) -> ModelSource:
@@ -141,7 +144,9 @@ def save_adapter(
         for name, matrices in adapter.matrices.items()
         for factor, matrix in zip("AB", matrices, strict=True)
     }
-    metadata = base.fingerprint.copy()
+    metadata = base.fingerprint.copy()  # not in `content`, as PEFT warns about unknown keys
+    if adapter.quantization:
+        metadata["base_quantization"] = adapter.quantization
     if Path(base.name).anchor == directory.resolve().anchor:
         metadata["base_nearby"] = Path(os.path.relpath(base.name, directory.resolve())).as_posix()
     if not is_reference_architecture(config):

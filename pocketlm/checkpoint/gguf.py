@@ -11,8 +11,7 @@ from pocketlm.checkpoint.metadata import Checkpoint
 from pocketlm.checkpoint.model import get_unique_tensors
 from pocketlm.errors import UserError, import_optional
 from pocketlm.llama import LlamaConfig, compute_rope_frequencies
-from pocketlm.modeling import Model, ModelConfig
-from pocketlm.modeling.fingerprint import get_family
+from pocketlm.modeling import Model, ModelConfig, get_family
 from pocketlm.modeling.hf_config import to_hf_name
 from pocketlm.tokenization.bpe import GPT2_PATTERN
 from pocketlm.tokenization.chat_template import PLAIN_TEMPLATE, ChatTemplate

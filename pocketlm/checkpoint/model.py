@@ -19,7 +19,7 @@ from pocketlm.modeling.fingerprint import is_reference_architecture
 from pocketlm.modeling.fusion import group_fused_weights, quantize_group
 from pocketlm.modeling.hf_config import from_hf_name, is_transposed, serialize_config, to_hf_name
 from pocketlm.modeling.kernels import optimize_for_inference
-from pocketlm.modeling.quantization import has_fbgemm, quantize_linear
+from pocketlm.modeling.quantization import NF4Linear, has_fbgemm, quantize_linear
 from pocketlm.process import map_in_threads
 from pocketlm.storage import open_tensors, read_tensors, write_json, write_tensors
 from pocketlm.tokenization.tokenizer import Tokenizer
@@ -67,6 +67,19 @@ def read_tensor(path: Path, key: str) -> Tensor:
         return file.get_tensor(key)
 
 
+def find_projections(model: Model, quantization: str) -> dict[str, nn.Linear]:
+    """Return the layers that `quantization` applies to, by the names of their weights."""
+    shared_weights = find_shared_weights(model)
+    return {
+        f"{name}.weight": layer
+        for name, layer in model.named_modules()
+        if type(layer) is nn.Linear
+        if layer.weight not in shared_weights or (layer is model.lm_head and model.config.tied_head)
+        if not (quantization == "nf4" and layer is model.lm_head)  # no adapter corrects the head
+        if not (quantization == "float16" and layer.weight.numel() < MIN_FLOAT16_SIZE)
+    }
+
+
 def load_weights(
     checkpoint: Checkpoint, device_config: DeviceConfig, quantization: str | None = None
 ) -> Model:
@@ -78,15 +91,7 @@ def load_weights(
     for buffer in (b for b in model.buffers() if b.is_floating_point()):  # added by an edit
         buffer.data = buffer.to(dtype)
     destinations = get_unique_tensors(model)
-    shared_weights = find_shared_weights(model)
-    projections = {
-        f"{name}.weight": layer
-        for name, layer in model.named_modules()
-        if quantization and type(layer) is nn.Linear
-        if layer.weight not in shared_weights or (layer is model.lm_head and config.tied_head)
-        if not (quantization == "nf4" and layer is model.lm_head)  # no adapter corrects the head
-        if not (quantization == "float16" and layer.weight.numel() < MIN_FLOAT16_SIZE)
-    }
+    projections = find_projections(model, quantization) if quantization else {}
 
     def load_group(group: dict[str, Tensor]) -> None:
         for name, tensor in group.items():
@@ -106,7 +111,7 @@ def load_weights(
 
     merge_dtype = {None: dtype, "float16": torch.float16}.get(quantization, torch.float32)
     can_fuse = quantization != "nf4" and device.type == "cpu" and is_reference_architecture(config)
-    weights = read_weights(checkpoint, destinations, merge_dtype)
+    weights = read_weights(checkpoint, model, merge_dtype)
     groups = group_fused_weights(weights, set(projections) if can_fuse else set())
     if quantization == "float16":  # packing is slow and single-threaded, unlike other conversions
         list(map_in_threads(load_group, groups, 4))
@@ -127,10 +132,11 @@ def check_weight_is_finite(checkpoint: Checkpoint, name: str, tensor: Tensor) ->
 
 
 def read_weights(
-    checkpoint: Checkpoint, expected: dict[str, Tensor], merge_dtype: torch.dtype
+    checkpoint: Checkpoint, model: Model, merge_dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield exactly the tensors in `expected`, with any adapter merged in."""
-    base, adapter = checkpoint.base, checkpoint.adapter
+    """Yield exactly the tensors of `model`, with any adapter merged in."""
+    base, adapter, expected = checkpoint.base, checkpoint.adapter, get_unique_tensors(model)
+    nf4_names = set(find_projections(model, "nf4") if adapter and adapter.quantization else ())
     missing = {name: tensor.shape for name, tensor in expected.items()}
     adapted = {f"{name}.weight": name for name in adapter.matrices} if adapter else {}
     if unexpected := sorted(adapted.keys() - expected.keys()):
@@ -145,6 +151,8 @@ def read_weights(
                 f"{key} in {base.name} has shape {tuple(tensor.shape)}, which does not fit the "
                 f"model ({shape and tuple(shape)}); use the config.json and the code that saved it"
             )
+        if name in nf4_names:  # QLoRA trained and validated the adapter on these rounded weights
+            tensor = NF4Linear(tensor.contiguous(), None).dequantize()
         if adapter and name in adapted:
             tensor = adapter.merge(adapted[name], tensor, merge_dtype)
         yield name, tensor

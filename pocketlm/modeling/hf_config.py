@@ -5,12 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from pocketlm.errors import UserError
-from pocketlm.gpt import GPTConfig
-from pocketlm.llama import LlamaConfig
-from pocketlm.modeling import ModelConfig
+from pocketlm.modeling import MODELS, ModelConfig, get_family, get_model_name
 from pocketlm.modeling.fingerprint import (
     compute_output_fingerprint,
-    get_family,
     is_reference_architecture,
 )
 
@@ -101,49 +98,57 @@ def read_config_fields(content: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def parse_config(content: dict[str, Any], path: Path) -> ModelConfig:
     family = str(content.get("model_type")).removeprefix(EDITED_PREFIX)
-    values = read_config_fields(content | {"model_type": family}, path)
-    config_class = GPTConfig if family == "gpt2" else LlamaConfig
-    custom_fields = content.get("pocketlm_fields", {})
-    values |= {
-        f.name: custom_fields[f.name] for f in fields(config_class) if f.name in custom_fields
-    }
+    name = str(content.get("pocketlm_model", "gpt" if family == "gpt2" else "llama"))
+    if name not in MODELS:
+        raise UserError(f"{path} needs the model {name}; add it to MODELS in pocketlm/modeling")
+    _, config_class = MODELS[name]
+    values = {}
+    if "pocketlm_model" not in content:
+        values = read_config_fields(content | {"model_type": family}, path)
+    extra_values = content.get("pocketlm_fields", {})
+    values |= {f.name: extra_values[f.name] for f in fields(config_class) if f.name in extra_values}
     try:
-        if family == "gpt2":
+        defaults: dict[str, Any] = {}  # those of transformers, for the keys that a file omits
+        if name == "gpt":
             if values["width"] % values["heads"]:
                 raise UserError(f"{path}: n_head {values['heads']} must divide n_embd; correct it")
-            return GPTConfig(**{"mlp_width": 4 * values["width"]} | values)
-        defaults = {
-            "kv_heads": values["heads"],
-            "head_size": 128 if family == "qwen3" else values["width"] // values["heads"],
-            "norm_epsilon": 1e-6,
-            "tied_head": False,
-            "qkv_bias": family == "qwen2",
-            "qk_norm": family == "qwen3",
-        }
-        return LlamaConfig(**defaults | values)
+            defaults = {"mlp_width": 4 * values["width"]}
+        elif name == "llama":
+            defaults = {
+                "kv_heads": values["heads"],
+                "head_size": 128 if family == "qwen3" else values["width"] // values["heads"],
+                "norm_epsilon": 1e-6,
+                "tied_head": False,
+                "qkv_bias": family == "qwen2",
+                "qk_norm": family == "qwen3",
+            }
+        return config_class(**defaults | values)
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is incomplete ({error}); copy it from the model again") from None
 
 
 def serialize_config(config: ModelConfig) -> dict[str, Any]:
     """Use the keys of transformers 4, which version 5 also reads."""
-    family = get_family(config)
-    content: dict[str, Any] = {"model_type": family, "architectures": [ARCHITECTURES[family]]}
-    keys = GPT_KEYS if family == "gpt2" else LLAMA_KEYS
-    values = asdict(config)
-    content |= {key: values.pop(name) for name, key in keys.items()}
+    family, values = get_family(config), asdict(config)
+    keys = {"gpt2": GPT_KEYS, "custom": {}}.get(family, LLAMA_KEYS)
+    content = {key: values.pop(name) for name, key in keys.items()}
     dropout = values.pop("dropout")
-    if family == "gpt2":
+    if family == "custom":
+        content["pocketlm_model"] = get_model_name(config)
+    elif family == "gpt2":
         content |= {"activation_function": "gelu_new", "n_ctx": config.context, "attn_pdrop": 0.0}
         content |= {"embd_pdrop": dropout, "resid_pdrop": dropout}
     else:
         content["hidden_act"] = "silu"
-    if not is_reference_architecture(config):
-        content |= {"model_type": EDITED_PREFIX + family, "architectures": ["PocketlmEditedModel"]}
-        content["pocketlm_signature"] = compute_output_fingerprint(config)
     if values.keys() - {"qkv_bias", "qk_norm"} or not is_reference_architecture(config):
         content["pocketlm_fields"] = values  # such as a field that the user added to the config
-    return content
+    if is_reference_architecture(config):
+        return {"model_type": family, "architectures": [ARCHITECTURES[family]]} | content
+    content["pocketlm_signature"] = compute_output_fingerprint(config)
+    return {
+        "model_type": EDITED_PREFIX + family,
+        "architectures": ["PocketlmEditedModel"],
+    } | content
 
 
 def convert_to_train_settings(content: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -166,7 +171,7 @@ def convert_to_train_settings(content: dict[str, Any], path: Path) -> dict[str, 
 
 def to_hf_name(name: str, config: ModelConfig) -> str:
     """transformers keeps all but the head in an inner module, whose name prefixes the keys."""
-    prefix = "transformer." if isinstance(config, GPTConfig) else "model."
+    prefix = "transformer." if get_family(config) == "gpt2" else "model."
     return name if name.startswith("lm_head") else prefix + name
 
 
