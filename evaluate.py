@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
@@ -23,8 +23,14 @@ from pocketlm.data.columns import Columns
 from pocketlm.data.corpus import Corpus
 from pocketlm.data.files import find_files, is_text_file
 from pocketlm.data.packing import MAX_ROW_LENGTH, pack_examples, split_into_rows
-from pocketlm.data.questions import is_multiple_choice, load_questions
-from pocketlm.data.readers import RECORD_SUFFIXES, get_suffix, read_records
+from pocketlm.data.questions import (
+    QUESTION_KEYS,
+    AnswerFormat,
+    Question,
+    is_question,
+    read_questions,
+)
+from pocketlm.data.readers import RECORD_SUFFIXES, get_suffix, read_first_record
 from pocketlm.data.records import ParsedRecord, load_records
 from pocketlm.data.sft import tokenize_records
 from pocketlm.device import DeviceConfig
@@ -41,64 +47,12 @@ from pocketlm.tokenization.messages import dump_json, format_tool_calls, parse_r
 from pocketlm.tokenization.tokenizer import Tokenizer
 from pocketlm.training.loss import evaluate_loss
 
-DATA_KINDS = ["questions", "instructions", "text"]  # in a mixture, the first one is evaluated
-
-
-def detect_kind(path: Path, encoding: str, columns: Columns) -> str:
-    if get_suffix(path) not in RECORD_SUFFIXES or "text" in columns.assigned:
-        return "text"
-    if not columns.assigned and is_multiple_choice(path, encoding):
-        return "questions"
-    _, record = next(read_records(path, encoding, columns.known_keys), ("", {}))
-    has_answer = columns.get_roles(record).keys() & {"answer", "messages", "chosen"}
-    return "instructions" if has_answer else "text"
-
-
-def find_data(names: Sequence[str], encoding: str, columns: Columns) -> tuple[str, list[Path]]:
-    """Return one of the DATA_KINDS, and the files of that kind."""
-
-    def is_included(path: Path) -> bool:
-        return is_multiple_choice(path, encoding) or is_text_file(path, encoding, columns)
-
-    kinds = {path: detect_kind(path, encoding, columns) for path in find_files(names, is_included)}
-    selected_kind = min(kinds.values(), key=DATA_KINDS.index)
-    for path, kind in kinds.items():
-        if kind != selected_kind:  # such as a benchmark's README
-            logger.warning(f"Skipped {path}, which holds {kind} rather than {selected_kind}")
-    return selected_kind, [path for path, kind in kinds.items() if kind == selected_kind]
-
-
-UNSEGMENTED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}"  # written without spaces between words
-
-
-def split_words(text: str) -> list[str]:
-    """ROUGE's own tokenizer keeps only a-z and digits, so it would score all Chinese as zero."""
-    return regex.findall(rf"[{UNSEGMENTED_SCRIPTS}]|[^\W_{UNSEGMENTED_SCRIPTS}]+", text.lower())
-
-
-def import_metric_packages() -> tuple[ModuleType, ModuleType]:
-    packages = "sacrebleu rouge-score"
-    sacrebleu = import_optional("sacrebleu", packages, "--generate")
-    return sacrebleu, import_optional("rouge_score.rouge_scorer", packages, "--generate")
-
-
-def compute_text_metrics(answers: list[str], references: list[str]) -> dict[str, float]:
-    """Each metric ranges from 0 to 100."""
-    sacrebleu, rouge = import_metric_packages()
-    pairs = list(zip(answers, references, strict=True))
-    is_chinese = regex.search(rf"[{UNSEGMENTED_SCRIPTS}]", "".join(references))
-    bleu = sacrebleu.BLEU(tokenize="zh" if is_chinese else "13a", effective_order=True)
-    scorer = rouge.RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=split_words))
-    rouge_scores = [scorer.score(reference, answer)["rougeL"] for answer, reference in pairs]
-    return {
-        "exact_match": 100 * mean(answer == reference for answer, reference in pairs),
-        "bleu": bleu.corpus_score(answers, [references]).score,
-        "rouge_l": 100 * mean(score.fmeasure for score in rouge_scores),
-    }
-
-
 Metrics = dict[str, Any]
+LoadedModel = tuple[Model, Tokenizer, DeviceConfig]
+DATA_KINDS = ["questions", "instructions", "text"]  # in a mixture, the first one is evaluated
+DEFAULT_CONTEXT = 1024  # for text and instructions
 NON_FINITE_MESSAGE = "the model's loss is not finite; try --dtype float32, or other weights"
+UNSEGMENTED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}"  # written without spaces between words
 
 
 @dataclass(frozen=True)
@@ -110,11 +64,14 @@ class EvaluateSettings(GenerationConfig, ColumnSettings, CheckpointSettings):
 
     data: Sequence[str] = option((), "text, instructions or questions", metavar="PATH")
     json: bool = option(False, "print the metrics as JSON")
-    context: int = option(1024, "maximum tokens per window", minimum=2, maximum=MAX_CONTEXT)
+    context: int = option(
+        None, "tokens per window (default: 1024; all for questions)", minimum=2, maximum=MAX_CONTEXT
+    )
     dtype: Precision = option("float32", "precision; auto is faster, but differs between machines")
     quantize: Literal["int8", "nf4"] | None = option(None, "quantize the weights to 8 or 4 bits")
     shots: int = option(0, "few-shot examples before each multiple-choice question")
     shots_data: Sequence[str] = option((), "few-shot files (default: --data)", metavar="PATH")
+    answer_format: AnswerFormat | None = option(None, "how an answer names its choice, if unclear")
     generate: bool = option(False, "also answer the instructions: exact match, BLEU and ROUGE-L")
     out: str = option("", "output file of --generate (default: answers.jsonl)", metavar="FILE")
     batch_size: int = option(64, "answers that are decoded at once", minimum=1)
@@ -133,7 +90,34 @@ class EvaluateSettings(GenerationConfig, ColumnSettings, CheckpointSettings):
             raise UserError("--shots-data needs --shots, as in --shots 5; add that flag")
 
 
-def load_model(settings: EvaluateSettings) -> tuple[Model, Tokenizer, DeviceConfig]:
+def detect_kind(path: Path, encoding: str, columns: Columns) -> str:
+    if get_suffix(path) not in RECORD_SUFFIXES or "text" in columns.assigned:
+        return "text"
+    record = read_first_record(path, encoding, columns)
+    if is_question(record, columns):
+        return "questions"
+    has_answer = columns.get_roles(record).keys() & {"answer", "messages", "chosen"}
+    return "instructions" if has_answer else "text"
+
+
+def find_data(names: Sequence[str], encoding: str, columns: Columns) -> tuple[str, list[Path]]:
+    """Return one of the DATA_KINDS, and the files of that kind."""
+
+    def is_included(path: Path) -> bool:
+        with suppress(UserError):  # in a directory, `is_text_file` decides on a malformed file
+            if detect_kind(path, encoding, columns) == "questions":
+                return True
+        return is_text_file(path, encoding, columns)
+
+    kinds = {path: detect_kind(path, encoding, columns) for path in find_files(names, is_included)}
+    selected_kind = min(kinds.values(), key=DATA_KINDS.index)
+    for path, kind in kinds.items():
+        if kind != selected_kind:  # such as a benchmark's README
+            logger.warning(f"Skipped {path}, which holds {kind} rather than {selected_kind}")
+    return selected_kind, [path for path, kind in kinds.items() if kind == selected_kind]
+
+
+def load_model(settings: EvaluateSettings) -> LoadedModel:
     checkpoint = open_checkpoint(settings.ckpt)
     model, device_config = load_for_inference(
         checkpoint, settings.device, settings.dtype, settings.quantize, settings.generate
@@ -175,17 +159,20 @@ def make_text_batches(corpus: Corpus, tokenizer: Tokenizer, context: int) -> Ite
         raise UserError(f"{corpus.files[0]} is blank; give a file that contains text")
 
 
-def evaluate_text(corpus: Corpus, settings: EvaluateSettings) -> Metrics:
+def evaluate_text(corpus: Corpus, loaded: LoadedModel, settings: EvaluateSettings) -> Metrics:
     """Compute the loss on every token."""
-    model, tokenizer, device_config = load_model(settings)
-    batches = make_text_batches(corpus, tokenizer, min(settings.context, model.config.context))
+    model, tokenizer, device_config = loaded
+    context = min(settings.context or DEFAULT_CONTEXT, model.config.context)
+    batches = make_text_batches(corpus, tokenizer, context)
     return compute_loss_metrics(model, batches, tokenizer, device_config)
 
 
-def evaluate_instructions(records: list[ParsedRecord], settings: EvaluateSettings) -> Metrics:
+def evaluate_instructions(
+    records: list[ParsedRecord], loaded: LoadedModel, settings: EvaluateSettings
+) -> Metrics:
     """Compute the loss on the answers only."""
-    model, tokenizer, device_config = load_model(settings)
-    context = min(settings.context, model.config.context)
+    model, tokenizer, device_config = loaded
+    context = min(settings.context or DEFAULT_CONTEXT, model.config.context)
     is_model_limit = context == model.config.context
     examples = tokenize_records(records, ChatTemplate(tokenizer), context, is_model_limit)
     rows = split_into_rows(examples, min(MAX_ROW_LENGTH[device_config.device.type], 2048))
@@ -193,6 +180,32 @@ def evaluate_instructions(records: list[ParsedRecord], settings: EvaluateSetting
     if settings.generate:
         metrics |= evaluate_generation(InferenceEngine(model, tokenizer), records, settings)
     return metrics
+
+
+def split_words(text: str) -> list[str]:
+    """ROUGE's own tokenizer keeps only a-z and digits, so it would score all Chinese as zero."""
+    return regex.findall(rf"[{UNSEGMENTED_SCRIPTS}]|[^\W_{UNSEGMENTED_SCRIPTS}]+", text.lower())
+
+
+def import_metric_packages() -> tuple[ModuleType, ModuleType]:
+    packages = "sacrebleu rouge-score"
+    sacrebleu = import_optional("sacrebleu", packages, "--generate")
+    return sacrebleu, import_optional("rouge_score.rouge_scorer", packages, "--generate")
+
+
+def compute_text_metrics(answers: list[str], references: list[str]) -> dict[str, float]:
+    """Each metric ranges from 0 to 100."""
+    sacrebleu, rouge = import_metric_packages()
+    pairs = list(zip(answers, references, strict=True))
+    is_chinese = regex.search(rf"[{UNSEGMENTED_SCRIPTS}]", "".join(references))
+    bleu = sacrebleu.BLEU(tokenize="zh" if is_chinese else "13a", effective_order=True)
+    scorer = rouge.RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=split_words))
+    rouge_scores = [scorer.score(reference, answer)["rougeL"] for answer, reference in pairs]
+    return {
+        "exact_match": 100 * mean(answer == reference for answer, reference in pairs),
+        "bleu": bleu.corpus_score(answers, [references]).score,
+        "rouge_l": 100 * mean(score.fmeasure for score in rouge_scores),
+    }
 
 
 def evaluate_generation(
@@ -235,15 +248,27 @@ def reserve_answers_file(name: str) -> Iterator[Path]:
         raise
 
 
-def evaluate_questions(files: list[Path], settings: EvaluateSettings) -> Metrics:
-    """Compute the accuracy: the prediction is the choice with the highest log-probability."""
-    questions = shot_pool = load_questions(files, settings.encoding)
+def load_questions(files: list[Path], settings: EvaluateSettings) -> list[Question]:
+    """Return the questions, each after its few-shot examples."""
+    columns = Columns(settings.columns, QUESTION_KEYS)
+    options = settings.encoding, columns, settings.answer_format
+    questions = shot_pool = [q for path in files for q in read_questions(path, *options)]
     if settings.shots_data:
-        _, shot_files = find_data(settings.shots_data, settings.encoding, Columns())
-        shot_pool = load_questions(shot_files, settings.encoding)
-    questions = multiple_choice.add_shots(questions, shot_pool, settings.shots)
-    model, tokenizer, device_config = load_model(settings)
-    context = min(settings.context, model.config.context)
+        kind, files = find_data(settings.shots_data, settings.encoding, Columns(settings.columns))
+        if kind != "questions":
+            raise UserError(f"--shots-data {files[0]} holds {kind}; give it questions")
+        shot_pool = [q for path in files for q in read_questions(path, *options)]
+    columns.check_assigned_keys_exist()
+    columns.report_unused()
+    return multiple_choice.add_shots(questions, shot_pool, settings.shots)
+
+
+def evaluate_questions(
+    questions: list[Question], loaded: LoadedModel, settings: EvaluateSettings
+) -> Metrics:
+    """Compute the accuracy: the prediction is the choice with the highest log-probability."""
+    model, tokenizer, device_config = loaded
+    context = min(settings.context or MAX_CONTEXT, model.config.context)
     examples = multiple_choice.tokenize_questions(questions, tokenizer, context)
     scores = multiple_choice.score_choices(model, examples, device_config)
     if not np.isfinite(np.concatenate(scores)).all():
@@ -251,7 +276,7 @@ def evaluate_questions(files: list[Path], settings: EvaluateSettings) -> Metrics
     return multiple_choice.compute_accuracy(questions, scores)
 
 
-def evaluate(settings: EvaluateSettings) -> Metrics:
+def evaluate(settings: EvaluateSettings, loaded: LoadedModel | None = None) -> Metrics:
     """Return the metrics. The data is validated first, as loading the model may take minutes."""
     encoding, columns = settings.encoding, Columns(settings.columns)
     kind, files = find_data(settings.data, encoding, columns)
@@ -260,16 +285,18 @@ def evaluate(settings: EvaluateSettings) -> Metrics:
     if settings.shots and kind != "questions":
         raise UserError(f"--shots does not apply to {files[0]}, which holds {kind}; omit it")
     if kind == "text":
-        return evaluate_text(Corpus(files, encoding, columns=columns), settings)
+        corpus = Corpus(files, encoding, columns=columns)
+        return evaluate_text(corpus, loaded or load_model(settings), settings)
     if kind == "questions":
-        return evaluate_questions(files, settings)
+        questions = load_questions(files, settings)
+        return evaluate_questions(questions, loaded or load_model(settings), settings)
 
     records = load_records([str(path) for path in files], encoding, columns)
     if settings.generate:
         import_metric_packages()
         if locations := [record.location for record in records if record.text]:
             raise UserError(f"{locations[0]} is plain text; give --generate instructions only")
-    return evaluate_instructions(records, settings)
+    return evaluate_instructions(records, loaded or load_model(settings), settings)
 
 
 def format_table(metrics: Metrics) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import replace
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -29,13 +30,13 @@ def add_shots(questions: list[Question], pool: list[Question], shot_count: int) 
         by_subject[shot.subject].append(shot)
     results = []
     for question in questions:
-        candidates = (by_subject.get(question.subject) or pool)[: shot_count + 1]
-        shots = [shot for shot in candidates if shot != question][:shot_count]
-        if len(shots) < shot_count:
+        candidates = by_subject.get(question.subject) or pool
+        if (available := len(candidates) - (pool is questions)) < shot_count:
             raise UserError(
-                f"--shots {shot_count} exceeds the {len(shots)} examples of "
+                f"--shots {shot_count} exceeds the {available} examples of "
                 f"{question.subject}; lower it, or give --shots-data"
             )
+        shots = islice((s for s in candidates if s.content != question.content), shot_count)
         examples = "".join(f"{shot.prompt} {shot.choices[shot.answer_index]}\n\n" for shot in shots)
         results.append(replace(question, preamble=question.preamble + examples))
     return results

@@ -14,13 +14,14 @@ import evaluate as evaluate_module
 import pocketlm
 from helpers import (
     CHINESE_TEXT,
+    CPU_FLOAT32,
     load_checkpoint,
     make_addition_records,
     make_text,
     read_metric,
     write_records,
 )
-from pocketlm.evaluate import compute_text_metrics
+from pocketlm.evaluate import EvaluateSettings, compute_text_metrics, evaluate
 from pocketlm.sample import Completion
 from reference_models import save_reference_model
 
@@ -41,6 +42,14 @@ def test_every_token_is_scored_once(run_script, trained_runs, text):
     expected["bits_per_byte"] = nats / math.log(2) / len(text.encode())
     assert get_metrics(run_script, trained_runs["llama"], "--data", "a.txt") == pytest.approx(
         expected, rel=1e-4
+    )
+
+
+def test_a_loaded_model_is_evaluated_instead_of_ckpt(run_script, trained_runs, text_file):
+    loaded = *load_checkpoint(trained_runs["gpt"]), CPU_FLOAT32
+    metrics = evaluate(EvaluateSettings(ckpt="./missing", data=[str(text_file)]), loaded)
+    assert metrics == pytest.approx(
+        get_metrics(run_script, trained_runs["gpt"], "--data", text_file)
     )
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import math
 import random
 import statistics
@@ -12,22 +13,35 @@ import pytest
 import torch
 
 import pocketlm
-from helpers import CPU_FLOAT32, load_checkpoint, make_text, require_data_file, write_records
+from helpers import (
+    CPU_FLOAT32,
+    load_checkpoint,
+    make_small_model,
+    make_text,
+    require_data_file,
+    write_records,
+)
 from pocketlm.data.columns import Columns
 from pocketlm.data.packing import pack_examples
-from pocketlm.data.questions import Question, load_questions
+from pocketlm.data.questions import Question
 from pocketlm.errors import UserError
-from pocketlm.evaluate import find_data
+from pocketlm.evaluate import EvaluateSettings, evaluate, find_data, load_questions
 from pocketlm.multiple_choice import add_shots, score_choices, tokenize_questions
 from reference_models import load_reference_model, save_reference_model
 
+CASES = Path(__file__).parent / "cases"
 ANATOMY_PREAMBLE = "The following are multiple choice questions (with answers) about anatomy.\n\n"
 
 
-def read_questions(name):
-    kind, files = find_data([str(name)], "utf-8", Columns(()))
+def read_questions(name, **flags):
+    settings = EvaluateSettings(data=[str(name)], **flags)
+    kind, files = find_data(settings.data, "utf-8", Columns(settings.columns))
     assert kind == "questions"
-    return load_questions(files, "utf-8")
+    return load_questions(files, settings)
+
+
+def get_answers(name, **flags):
+    return [question.answer_index for question in read_questions(name, **flags)]
 
 
 def write_csv(name, rows):
@@ -44,7 +58,7 @@ def make_question_records(count):
         {
             "question": make_text(generator.randint(1, 3), seed=index).strip(),
             "choices": generator.sample(words, generator.randint(2, 5)),
-            "answer": generator.randint(0, 1),
+            "answer": index % 2,
         }
         for index in range(count)
     ]
@@ -71,22 +85,97 @@ def make_question_records(count):
             "choices": {"text": ["x", "y"], "label": ["1", "2"]},
             "answerKey": "2",
         },
-        {"question": "Why?", "choices": ["x", "y"], "answer": 1},
+        {"question": "Why?", "choices": ["x", "y"], "answer": 2},
+        {"query": "Question: Why?", "choices": '["x", "y"]', "gold": "b"},
+        {"question": "Why?", "option1": "x", "option2": "y", "option3": "", "answer": "B"},
         {"question": "Why?", "choices": ["x", "y"], "answer": "B"},
         {"question": "Why?", "choices": ["x", "y"], "answer": "y"},
         {"goal": "Why?", "sol1": "x", "sol2": "y", "label": 1},
     ],
-    ids=["ARC", "ARC on the Hub", "numbered labels", "index", "letter", "text", "PIQA on the Hub"],
 )
 def test_layouts_whose_choices_are_scored_as_text(record):
     expected = Question("a", "Question: Why?\nAnswer:", ["x", "y"], 1)
     assert read_questions(write_records("a.jsonl", [record])) == [expected]
 
 
-@pytest.mark.parametrize(("answer", "expected_index"), [(1, 1), ("1", 0), (12, 2)])
-def test_among_numeric_choices_a_number_is_an_index_and_a_string_is_text(answer, expected_index):
-    record = {"question": "How many?", "choices": ["1", "2", "12"], "answer": answer}
-    assert read_questions(write_records("a.jsonl", [record]))[0].answer_index == expected_index
+@pytest.mark.parametrize(
+    ("name", "choice_count", "expected"),
+    [
+        ("five_choices.csv", 5, [1, 0]),
+        ("blank_choices.csv", 2, [0]),
+        ("lowercase_answer.csv", 4, [1]),
+        ("option_columns.csv", 4, [1, 0]),
+        ("options_key.jsonl", 4, [1] * 4),
+        ("options_mapping.jsonl", 4, [1, 3]),
+    ],
+)
+def test_the_choices_are_the_filled_columns_or_the_options(name, choice_count, expected):
+    assert get_answers(CASES / name)[:4] == expected
+    assert {len(question.choices) for question in read_questions(CASES / name)} == {choice_count}
+
+
+def test_an_answer_names_its_column_although_an_earlier_one_is_empty():
+    [question] = read_questions(
+        write_csv("a.csv", [["question", *"ABC", "answer"], ["Why?", "x", "", "z", "C"]])
+    )
+    assert (question.prompt, question.answer_index) == ("Why?\nA. x\nB. z\nAnswer:", 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "answer_format", "expected"),
+    [
+        ("one_based_answers.jsonl", "one-based", [0, 1, 2]),
+        ("one_based_answers.jsonl", "zero-based", [1, 2, 3]),
+        ("numeric_choices.jsonl", "text", [1, 2]),
+        ("answer_text_is_letter.jsonl", "text", [0, 0]),
+        ("answer_text_is_letter.jsonl", "label", [2, 3]),
+    ],
+)
+def test_an_ambiguous_answer_format_needs_the_flag(name, answer_format, expected):
+    with pytest.raises(
+        UserError, match=f"{name} can be read as .*{answer_format}.*--answer-format"
+    ):
+        read_questions(CASES / name)
+    assert get_answers(CASES / name, answer_format=answer_format) == expected
+
+
+def test_one_answer_format_applies_to_the_whole_file():
+    def write_answers(*answers):
+        records = [{"question": "Why?", "choices": ["x", "y"], "answer": a} for a in answers]
+        return write_records("a.jsonl", records)
+
+    assert get_answers(write_answers(1, 0)) == [1, 0]
+    assert get_answers(write_answers(1, 2)) == [0, 1]
+    with pytest.raises(UserError, match="mix several formats"):
+        read_questions(write_answers(0, 2))
+    with pytest.raises(UserError, match="line 2: .*check --answer-format"):
+        read_questions("a.jsonl", answer_format="zero-based")
+
+
+def test_a_passage_precedes_the_question_and_other_prose_needs_a_role(caplog):
+    caplog.set_level(logging.INFO)
+    question = read_questions(CASES / "choices_with_context.jsonl")[0]
+    assert question.prompt.startswith("The kettle in the shed is red.\nQuestion: What color")
+    record = {"id": 1, "story": "The kettle is red.", "ask": "Color?", "x": "red", "y": "blue"}
+    name = write_records("a.jsonl", [record | {"key": "red"}])
+    columns = ["prompt=ask", "choices=y,x", "answer=key"]
+    with pytest.raises(UserError, match="line 1: .*--columns context=story"):
+        read_questions(name, columns=columns)
+    [question] = read_questions(name, columns=[*columns, "context=story"])
+    assert question == Question(
+        "a", "The kettle is red.\nQuestion: Color?\nAnswer:", ["blue", "red"], 1
+    )
+    assert "Unused keys: id\n" in caplog.text
+
+
+def test_filling_a_blank_is_reported_as_unsupported():
+    with pytest.raises(UserError, match="WinoGrande, is not supported"):
+        read_questions(CASES / "fill_blank_two_options.jsonl")
+
+
+def test_operands_named_a_and_b_are_not_choices():
+    write_records("a.jsonl", [{"question": "1 + 2?", "a": 1, "b": 2, "answer": 3}])
+    assert find_data(["a.jsonl"], "utf-8", Columns())[0] == "instructions"
 
 
 def test_the_arc_easy_file():
@@ -103,9 +192,12 @@ def test_piqa_reads_its_labels_from_a_second_file():
 
 
 @pytest.mark.parametrize("label", [1, "1"], ids=["original", "Hub"])
-def test_hellaswag(label):
+def test_hellaswag_endings_continue_the_text_without_markup(label):
     record = dict(activity_label="Tea", ctx_a="[header] How to brew [title] Boil it.", ctx_b="you")
     record |= dict(endings=["pour it. [step] Wait.", "drink it."], label=label)
+    record |= dict(
+        ind=4, ctx=f"{record['ctx_a']} you", source_id="wikihow~1", split_type="indomain"
+    )
     [question] = read_questions(write_records("a.jsonl", [record]))
     assert question == Question(
         "a", "Tea: How to brew. Boil it. You", ["pour it. Wait.", "drink it."], 1
@@ -113,8 +205,8 @@ def test_hellaswag(label):
 
 
 def test_mmlu_as_headerless_csv_and_from_the_hub():
-    text, choices = 'Read "this",\nthen answer.', ["None", "1.50", "x, y", "A"]
-    prompt = f"{text}\nA. None\nB. 1.50\nC. x, y\nD. A\nAnswer:"
+    text, choices = 'Read "this",\nthen answer.', ["input", "1.50", "answer", "A"]
+    prompt = f"{text}\nA. input\nB. 1.50\nC. answer\nD. A\nAnswer:"
     expected = [Question("anatomy", prompt, list("ABCD"), 0, ANATOMY_PREAMBLE)]
     assert read_questions(write_csv("anatomy_test.csv", [[text, *choices, "A"]])) == expected
     record = {"question": text, "subject": "anatomy", "choices": choices, "answer": 0}
@@ -130,11 +222,15 @@ def test_mmlu_as_headerless_csv_and_from_the_hub():
     ],
     ids=["CMMLU", "C-Eval", "C-Eval dev"],
 )
-def test_chinese_benchmarks(name, header):
-    row = ["0", "春眠不觉____", "晓", "晚", "早", "午", "A", "孟浩然"][: header.count(",") + 1]
+def test_a_chinese_benchmark_has_the_chinese_prompt_even_for_a_formula(name, header):
+    row = ["0", "春眠不觉____", "晓", "晚", "早", "午", "A", "这是孟浩然的诗。"][
+        : header.count(",") + 1
+    ]
     prompt = "春眠不觉____\nA. 晓\nB. 晚\nC. 早\nD. 午\n答案："
     expected = Question("poetry", prompt, list("ABCD"), 0)
-    assert read_questions(write_csv(name, [header.split(","), row])) == [expected]
+    rows = [header.split(","), row, ["1", "1+1=", *"2345", "A"]]
+    question, formula = read_questions(write_csv(name, rows))
+    assert question == expected and formula.prompt.endswith("D. 5\n答案：")
 
 
 def test_parquet_files_take_their_subject_from_the_directory():
@@ -156,11 +252,11 @@ def test_a_wide_table_of_instructions_is_not_detected_as_mmlu(column_count):
 @pytest.mark.parametrize(
     ("record", "expected"),
     [
-        ({"question": "Why?", "choices": ["x", "y"], "answer": 2}, "none of the choices"),
+        ({"question": "Why?", "choices": ["x", "y"], "answer": 3}, "none of the choices"),
         ({"question": "Why?", "choices": ["x", "y"]}, "a split that has answers"),
         ({"goal": "Why?", "sol1": "x", "sol2": "y", "label": -1}, "a split that has answers"),
-        ({"question": "Why?", "choices": "x, y", "answer": 0}, "a list of two or more"),
-        ({"query": "Why?", "choices": ["x", "y"], "gold": 0}, "use question, choices and answer"),
+        ({"question": "Why?", "choices": "x, y", "answer": 0}, "a list of 2 to 26"),
+        ({"ask": "Why?", "choices": ["x", "y"], "gold": 0}, "use question, choices and answer"),
     ],
 )
 def test_an_invalid_question_is_reported_with_its_line(run_expecting_error, record, expected):
@@ -176,12 +272,39 @@ def test_the_c_eval_test_split_has_no_answers():
 
 
 def test_shots_come_from_the_same_subject_and_exclude_the_question():
-    pool = [Question(s, f"{s}{n}?", ["x", "y"], n % 2, "Task.\n") for s in "ab" for n in range(3)]
+    pool = [
+        Question(s, f"{s}{n}?", ["x", "y"], n % 2, "Task.\n", frozenset([s, n]))
+        for s in "ab"
+        for n in range(3)
+    ]
     preambles = [question.preamble for question in add_shots(pool, pool, 2)]
     assert preambles[0] == "Task.\na1? y\n\na2? x\n\n"
     assert preambles[5] == "Task.\nb0? x\n\nb1? y\n\n"
     with pytest.raises(UserError, match="--shots 3 exceeds the 2 examples of a"):
         add_shots(pool, pool, 3)
+
+
+def test_a_question_that_is_also_in_the_shots_data_is_not_its_own_example():
+    first, second, third = make_question_records(3)
+    shuffled = first | {"choices": first["choices"][::-1]}
+    flags = {"shots": 2, "shots_data": [write_records("b.jsonl", [first, shuffled, second, third])]}
+    [question] = read_questions(write_records("a.jsonl", [first]), **flags)
+    expected = [
+        f"Question: {r['question']}\nAnswer: {r['choices'][r['answer']]}\n\n"
+        for r in (second, third)
+    ]
+    assert question.preamble == "".join(expected)
+
+
+def test_questions_use_the_whole_context_of_the_model(trained_runs, caplog):
+    _, tokenizer = load_checkpoint(trained_runs["llama"])
+    loaded = make_small_model("llama", tokenizer.vocab_size, context=2048), tokenizer, CPU_FLOAT32
+    record = {"question": make_text(200), "choices": ["cat", "dog"], "answer": 0}
+    assert len(tokenizer.encode(record["question"])) > 1024
+    evaluate(EvaluateSettings(data=[write_records("a.jsonl", [record])]), loaded)
+    assert "exceed" not in caplog.text
+    evaluate(EvaluateSettings(data=["a.jsonl"], context=1024), loaded)
+    assert "exceed the context of 1,024" in caplog.text
 
 
 @torch.no_grad()

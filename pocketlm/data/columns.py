@@ -3,10 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
-from pocketlm.data.readers import Record, is_message, read_records
 from pocketlm.errors import UserError
 from pocketlm.progress import logger
 
@@ -18,6 +16,7 @@ DEFAULT_KEYS = {
     "history": ["history"],
     "prompt": "instruction prompt context question query problem input inputs".split(),
     "context": [],
+    "choices": [],
     "answer": "output completion answer response solution target targets".split(),
     "reasoning": ["reasoning_content", "reasoning"],
     "chosen": ["chosen", "chosen_response"],
@@ -27,59 +26,62 @@ DEFAULT_KEYS = {
     "text": ["text"],
     "ignore": [],
 }
+Record = dict[str, Any]
 Roles = dict[str, list[str]]  # role -> keys
 
 
 class RecordError(Exception):
-    """A malformed record. The caller adds its source location."""
+    """A malformed record. `read_records` adds its source location."""
 
 
-def parse_assignments(assignments: Sequence[str]) -> Roles:
-    """Parse the value of --columns, such as ["prompt=title,body", "answer=reply"]."""
-    assigned: Roles = {}
-    for assignment in assignments:
-        role, _, keys = assignment.lower().partition("=")
-        if role not in DEFAULT_KEYS or not keys.strip():
-            roles = ", ".join(DEFAULT_KEYS)
-            raise UserError(f"--columns {assignment} is not ROLE=KEY; the roles are {roles}")
-        names = [*assigned.get(role, []), *map(str.strip, keys.split(","))]
-        assigned[role] = list(dict.fromkeys(names))
-    return assigned
+def normalize_record(record: Record) -> Record:
+    """Lowercase the keys, and replace null, or the NaN that pandas writes, with an empty string."""
+    return {
+        key.strip().lower(): "" if value is None or value != value else value
+        for key, value in record.items()
+    }
+
+
+def is_message(value: Any) -> bool:
+    keys = {key.lower() for key in value} if isinstance(value, dict) else set()
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
 
 
 class Columns:
     """The roles of the keys, and what has been seen of them in the files of one command."""
 
-    def __init__(self, assignments: Sequence[str] = ()) -> None:
-        self.assigned = parse_assignments(assignments)
+    def __init__(self, assignments: Sequence[str] = (), default_keys: Roles = DEFAULT_KEYS) -> None:
+        self.default_keys = default_keys
+        self.assigned: Roles = {}
+        for assignment in assignments:  # from --columns, such as "prompt=title,body"
+            role, _, keys = assignment.lower().partition("=")
+            if role not in default_keys or not keys.strip():
+                roles = ", ".join(default_keys)
+                raise UserError(f"--columns {assignment} is not ROLE=KEY; the roles are {roles}")
+            names = [*self.assigned.get(role, []), *map(str.strip, keys.split(","))]
+            self.assigned[role] = list(dict.fromkeys(names))
         self.assigned_keys = {key for keys in self.assigned.values() for key in keys}
-        self.known_keys = self.assigned_keys.union(*DEFAULT_KEYS.values())
+        self.known_keys = self.assigned_keys.union(*default_keys.values())
         self.seen_keys: set[str] = set()
         self.unused_keys: set[str] = set()
         self.skipped_count = 0
+        self.is_read_differently = False  # whether version 0.2.0 trained on other data
         self.logged_messages: set[str] = set()
         self.role_cache: dict[tuple[str, ...], Roles] = {}
-
-    def read_records(
-        self, path: Path, encoding: str, wrap_text: bool = False
-    ) -> Iterator[tuple[str, Record]]:
-        return read_records(
-            path, encoding, self.known_keys, wrap_text=wrap_text, keep_nulls=True, log=self.log_once
-        )
 
     def get_roles(self, record: Iterable[str]) -> Roles:
         """Return the keys of `record` that each role has, omitting roles that have none."""
         keys = tuple(record)
         if keys not in self.role_cache:
             self.seen_keys.update(keys)
-            roles = {role: self.select_keys(role, keys) for role in DEFAULT_KEYS}
+            roles = {role: self.select_keys(role, keys) for role in self.default_keys}
             self.role_cache[keys] = {role: found for role, found in roles.items() if found}
         return self.role_cache[keys]
 
     def select_keys(self, role: str, keys: Sequence[str]) -> list[str]:
         if role in self.assigned:
             return [key for key in self.assigned[role] if key in keys]
-        found = [key for key in DEFAULT_KEYS[role] if key in keys and key not in self.assigned_keys]
+        found = [k for k in self.default_keys[role] if k in keys and k not in self.assigned_keys]
         return found if role == "prompt" else found[:1]
 
     def check_assigned_keys_exist(self) -> None:

@@ -5,8 +5,7 @@ import re
 from typing import Any
 
 from pocketlm.cli import as_list
-from pocketlm.data.columns import RecordError
-from pocketlm.data.readers import Record, normalize_record
+from pocketlm.data.columns import Record, RecordError, normalize_record
 from pocketlm.tokenization.messages import Message, dump_json, make_tool_call, split_reasoning
 
 CALL_ALIASES = ["function_call", "tool_call"]  # in ShareGPT, the turn's content is the call
@@ -18,6 +17,7 @@ ROLE_ALIASES = {
     "tool": "tool observation function ipython function_response tool_response".split(),
 }
 ROLES = {alias: role for role, aliases in ROLE_ALIASES.items() for alias in aliases}
+WEIGHT_KEYS = "weight loss train loss_mask loss_weight".split()
 EXAMPLE_MESSAGES = '[{"role": "user", "content": "..."}]'
 TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's HH-RLHF
 TOOL_RESPONSE_BLOCK = re.compile(r"(?s)\s*<tool_response>\s*(.*?)\s*</tool_response>\s*")
@@ -48,10 +48,17 @@ def convert_to_text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
+def is_text_part(part: Any) -> bool:
+    keys = part.keys() if isinstance(part, dict) else ()
+    return keys == {"type", "text"} or (keys == {"type", "value"} and part["type"] == "text")
+
+
 def convert_part_to_text(part: str | dict[str, Any]) -> str:
-    text = part.get("text") if isinstance(part, dict) else part
+    if isinstance(part, str):
+        return convert_to_text(part)
+    text = part.get("text", part.get("value") if part.get("type") == "text" else None)
     if not isinstance(text, str):
-        kind = part["type"] if isinstance(part, dict) and part.get("type") else str(part)[:40]
+        kind = part.get("type") or str(part)[:40]
         raise RecordError(f"a content part is {kind}, but only text is supported; remove it")
     return convert_to_text(text)
 
@@ -97,15 +104,13 @@ def parse_answer(content: Any, turn: Record) -> Message:
     message = make_answer(convert_to_text(content), convert_to_text(reasoning))
     if calls := decode_json(pop_first(turn, "tool_calls", "function_call") or [], "a tool call"):
         message["tool_calls"] = [parse_tool_call(call) for call in as_list(calls)]
-    if is_false(pop_first(turn, "weight", "loss", "train", "loss_mask"), "a message's weight"):
+    if is_false(pop_first(turn, *WEIGHT_KEYS), "a message's weight"):
         message["weight"] = 0
     return message
 
 
 def parse_tool_results(content: Any, turn: Record) -> list[Message]:
-    is_parts = isinstance(content, list) and all(
-        isinstance(part, dict) and part.keys() == {"type", "text"} for part in content
-    )
+    is_parts = isinstance(content, list) and all(map(is_text_part, content))
     is_json = isinstance(content, dict | list) and not is_parts
     text = dump_json(content) if is_json else convert_to_text(content)
     # Hermes's results are in Qwen's tags already, which a template would add again.
@@ -168,7 +173,7 @@ def parse_messages(turns: list[Any], unused: Record) -> list[Message]:
     for turn in turns:
         if not isinstance(turn, dict):
             raise RecordError(f"expected messages as in {EXAMPLE_MESSAGES}")
-        turn = normalize_record(turn)
+        turn = normalize_record({key: value for key, value in turn.items() if value is not None})
         messages += parse_turn(turn)
         for key, remaining in turn.items():
             if not is_empty(remaining):
@@ -199,10 +204,7 @@ def add_system_prompt(messages: list[Message], content: str) -> list[Message]:
 
 
 def get_first_question(messages: list[Message]) -> Message | None:
-    for message in messages:
-        if message["role"] == "user" and message["content"]:
-            return message
-    return None
+    return next((m for m in messages if m["role"] == "user" and m["content"]), None)
 
 
 def trim_conversation(messages: list[Message]) -> list[Message]:

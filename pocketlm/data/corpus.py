@@ -8,21 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pocketlm.cli import as_list
-from pocketlm.data.columns import Columns, RecordError, check_unused_keys
+from pocketlm.data.columns import Columns, Record, RecordError, check_unused_keys
 from pocketlm.data.html import strip_html
-from pocketlm.data.readers import (
-    RECORD_SUFFIXES,
-    Record,
-    check_text,
-    get_suffix,
-    open_text,
-)
-from pocketlm.errors import UserError
+from pocketlm.data.readers import RECORD_SUFFIXES, check_text, get_suffix, open_text, read_records
 from pocketlm.storage import hash_text
 from pocketlm.tokenization.bpe import END_OF_TEXT
 from pocketlm.tokenization.tokenizer import split_into_chunks
 
 BLOCK_SIZE = 2_000_000  # characters of a file that are in memory at once
+MIN_VALIDATION_BYTES = 64  # a loss on less text is noise
+MAX_VALIDATION_BYTES = 4_000_000  # more would be lost to training and never scored
+BUCKET_COUNT = 2**16
+MAX_LENGTH_CLASS = 17  # a length class is length.bit_length(); this one is 65,536 and longer
+SAMPLE_SIZE = 1_100_000  # the sample has one to two times this many characters
+SNIPPET_LENGTH = 2000
 
 
 @dataclass
@@ -56,11 +55,7 @@ class Corpus:
     def read_blocks(self, path: Path) -> Iterator[tuple[bool, str]]:
         """Yield (whether a record starts here, at most BLOCK_SIZE characters)."""
         if get_suffix(path) in RECORD_SUFFIXES:
-            for location, record in self.columns.read_records(path, self.encoding):
-                try:
-                    text = extract_text(record, self.columns)
-                except RecordError as error:
-                    raise UserError(f"{location}: {error}") from None
+            for text in read_records(path, self.encoding, self.columns, self.extract_text):
                 for index, block in enumerate(split_into_chunks(text, BLOCK_SIZE)):
                     yield index == 0, block
             return
@@ -71,20 +66,17 @@ class Corpus:
                 yield from ((False, block) for block in blocks)
             yield False, remainder
 
-
-def extract_text(record: Record, columns: Columns) -> str:
-    keys = columns.get_roles(record).get("text")
-    if not keys:
-        expected = ",".join(columns.assigned.get("text", ["text"]))
-        raise RecordError(
-            f'the keys {list(record)} do not include "{expected}"; '
-            "name the key that holds the text with --columns text=KEY"
-        )
-    text = "\n".join([join_lines(record.pop(key), key) for key in keys])
-    if "\r" in text:
-        text = text.replace("\r\n", "\n")
-    check_unused_keys(record, columns, [text])
-    return text
+    def extract_text(self, record: Record, location: str) -> str:
+        if not (keys := self.columns.get_roles(record).get("text")):
+            expected = ",".join(self.columns.assigned.get("text", ["text"]))
+            raise RecordError(
+                f'the keys {list(record)} do not include "{expected}"; '
+                "name the key that holds the text with --columns text=KEY"
+            )
+        text = "\n".join([join_lines(record.pop(key), key) for key in keys])
+        text = text.replace("\r\n", "\n") if "\r" in text else text
+        check_unused_keys(record, self.columns, [text])
+        return text
 
 
 def join_lines(value: Any, key: str) -> str:
@@ -97,14 +89,6 @@ def join_lines(value: Any, key: str) -> str:
 
 def hash_segment(segment: str) -> int:
     return hash_text(segment.removeprefix(END_OF_TEXT).strip())
-
-
-MIN_VALIDATION_BYTES = 64  # a loss on less text is noise
-MAX_VALIDATION_BYTES = 4_000_000  # more would be lost to training and never scored
-BUCKET_COUNT = 2**16
-MAX_LENGTH_CLASS = 17  # a length class is length.bit_length(); this one is 65,536 and longer
-SAMPLE_SIZE = 1_100_000  # the sample has one to two times this many characters
-SNIPPET_LENGTH = 2000
 
 
 def get_text_length(segment: str) -> int:

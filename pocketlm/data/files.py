@@ -1,23 +1,78 @@
-"""Expand the paths in --data to a list of files."""
+"""Resolve the paths and URLs in --data to a list of local files."""
 
 import hashlib
 import os
+import re
+import shutil
+import string
 import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from pocketlm.data.columns import Columns, is_prose, iterate_strings
-from pocketlm.data.readers import RECORD_SUFFIXES, get_suffix, open_text, read_records
+from pocketlm.data.readers import RECORD_SUFFIXES, get_suffix, open_text, read_first_record
 from pocketlm.errors import UserError
 from pocketlm.progress import logger
-from pocketlm.storage import expand_path, get_cache_directory, write_atomically
+from pocketlm.storage import expand_path, get_cache_directory, hash_text, write_atomically
 
 SHAKESPEARE_URL = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/"
     "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt"
+    "#sha256=86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 )
-SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 MAX_LISTED_PATHS = 10
+
+
+def resolve_path(name: str) -> Path:
+    """Return the local path of `name`. A URL is downloaded once, and then read from the cache."""
+    url = SHAKESPEARE_URL if name == "shakespeare" and not Path(name).exists() else name
+    if not url.startswith(("https://", "http://", "hf://")):
+        return expand_path(name)
+    try:
+        return download_from_hub(url) if url.startswith("hf://") else download_url(url)
+    except Exception as error:  # each HTTP library has exception classes of its own
+        cause = " ".join(str(error).split())
+        hint = "check the URL and the network, or download the file yourself"
+        raise UserError(f"cannot download {url} ({cause}); {hint}") from None
+
+
+def download_from_hub(url: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if not (match := re.fullmatch(r"hf://datasets/([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", url)):
+        raise ValueError("expected hf://datasets/OWNER/NAME[@REVISION]/PATH")
+    name, revision, file_name = match[1], unquote(match[2] or "main"), match[3]
+    # The cache has priority over a newer commit, so that a resumed run reads the same data.
+    cached = try_to_load_from_cache(name, file_name, revision=revision, repo_type="dataset")
+    if isinstance(cached, str):
+        return Path(cached)
+    return Path(hf_hub_download(name, file_name, revision=revision, repo_type="dataset"))
+
+
+def download_url(url: str) -> Path:
+    from urllib.request import urlopen
+
+    # The suffix selects the reader, and the last directory may name a benchmark's subject.
+    parts = re.split("[?#]", url)[0].split("/")[-2:]
+    names = [re.sub(r"[^\w.-]|^\.|^$", "_", unquote(part)) for part in parts]
+    path = get_cache_directory().joinpath("downloads", f"{hash_text(url):016x}", *names)
+    if path.exists():
+        return path
+    logger.info(f"Downloading {url}")
+    with urlopen(quote(url, safe=string.punctuation), timeout=30) as response:
+        if response.headers.get_content_type() == "text/html" and ".htm" not in url:
+            raise ValueError("it is a web page, not the raw file")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with write_atomically(path) as temporary_path, open(temporary_path, "w+b") as file:
+            shutil.copyfileobj(response, file)
+            if response.length:  # what remains of Content-Length
+                raise ValueError(f"the last {response.length:,} bytes are missing")
+            file.seek(0)
+            expected_hash = url.partition("#sha256=")[2]
+            if expected_hash and expected_hash != hashlib.file_digest(file, "sha256").hexdigest():
+                raise ValueError("its SHA-256 hash differs")
+    return path
 
 
 def find_files(
@@ -28,9 +83,7 @@ def find_files(
     skipped: list[Path] = []
     visited: set[Path] = set()
     for name in names:
-        path = expand_path(name)
-        if not path.exists() and name == "shakespeare":
-            path = download_shakespeare()
+        path = resolve_path(name)
         if not (path.is_file() or path.is_dir()):
             raise UserError(f"there is no file or directory {name}; check the path")
         found = [path] if path.is_file() else []
@@ -86,7 +139,7 @@ def is_text_file(path: Path, encoding: str, columns: Columns) -> bool:
         return "\0" not in head and not head.startswith("%PDF")
     is_table = suffix != ".json" or head.lstrip().startswith("[") or "}\n{" in head
     try:
-        _, record = next(read_records(path, encoding, columns.known_keys), ("", {}))
+        record = read_first_record(path, encoding, columns)
     except UserError:  # such as a tsconfig.json with comments
         return any(key in head.lower() for key in columns.assigned.get("text", ['"text"']))
     # A table of prose is data even without a text column, unlike a package.json.
@@ -97,21 +150,3 @@ def is_text_file(path: Path, encoding: str, columns: Columns) -> bool:
 def get_default_corpus_files() -> list[Path]:
     """Return the source of Python's standard library: megabytes of text that every user has."""
     return sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-
-
-def download_shakespeare() -> Path:
-    from urllib.request import urlopen
-
-    path = get_cache_directory() / "tinyshakespeare.txt"
-    if not path.exists():
-        remedy = f"download {SHAKESPEARE_URL} yourself and pass the file to --data"
-        try:
-            with urlopen(SHAKESPEARE_URL, timeout=30) as response:
-                content = response.read()
-        except Exception as error:  # OSError, or http.client's errors for a truncated response
-            raise UserError(f"cannot fetch Tiny Shakespeare ({error}); {remedy}") from None
-        if hashlib.sha256(content).hexdigest() != SHAKESPEARE_SHA256:
-            raise UserError(f"the downloaded Tiny Shakespeare has the wrong hash; {remedy}")
-        with write_atomically(path) as temporary_path:
-            temporary_path.write_bytes(content)
-    return path

@@ -1,18 +1,28 @@
 """Read multiple-choice benchmarks as published, with the prompts of lm-evaluation-harness."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, Literal
 
-from pocketlm.data.columns import RecordError
-from pocketlm.data.readers import RECORD_SUFFIXES, Record, get_suffix, open_text, read_records
+from pocketlm.data.columns import DEFAULT_KEYS, Columns, Record, RecordError, check_unused_keys
+from pocketlm.data.conversations import decode_json
+from pocketlm.data.readers import get_suffix, open_text, read_records
+from pocketlm.data.records import RecordParser
 from pocketlm.errors import UserError
 
-LETTERS = list(ascii_uppercase)
-CSV_HEADER = ("question", "a", "b", "c", "d", "answer")  # MMLU's files have no header row
+AnswerFormat = Literal["label", "text", "zero-based", "one-based"]
+LETTERS = list(ascii_uppercase)  # the labels of choices that have none of their own
+CHOICE_COLUMN = re.compile(r"[a-j]|(option|choice|sol)[ _]?([a-z]|\d+)")
+QUESTION_KEYS = DEFAULT_KEYS | {
+    "prompt": "instruction prompt question query problem input goal".split(),
+    "context": ["context", "passage"],
+    "choices": ["choices", "options", "endings"],
+    "answer": "answerkey answer_idx answer answer_index label gold".split(),
+    "reasoning": ["explanation", "cot_content"],  # left out, as it reveals the answer
+}
 
 
 @dataclass(frozen=True)
@@ -22,91 +32,22 @@ class Question:
     choices: list[str]  # each continues the prompt after one space
     answer_index: int
     preamble: str = ""  # precedes the prompt: a description of the task, and few-shot examples
+    content: frozenset[str] = field(default=frozenset(), compare=False)  # identifies a duplicate
 
 
-def read_question_records(path: Path, encoding: str) -> Iterator[tuple[str, Record]]:
-    return read_records(path, encoding, ["question", "answer", "sol1", "sol2"], CSV_HEADER)
+def find_choice_keys(record: Record, columns: Columns) -> list[str]:
+    """Return the key of a list of choices, or one key for each choice."""
+    keys = [key for key in record if key not in columns.assigned_keys]
+    lists = [key for key in QUESTION_KEYS["choices"] if key in keys][:1]
+    lettered = sorted(filter(CHOICE_COLUMN.fullmatch, keys), key=lambda key: (len(key), key))
+    return columns.assigned.get("choices") or lists or (lettered if len(lettered) > 1 else [])
 
 
-def is_multiple_choice(path: Path, encoding: str) -> bool:
-    if get_suffix(path) not in RECORD_SUFFIXES:
-        return False
-    try:
-        _, record = next(read_question_records(path, encoding), ("", {}))
-    except UserError:  # the reader of the file's actual layout reports it
-        return False
-    if record.keys() >= set("abcd"):  # CSV_HEADER gives any wide table these keys, but no others
-        has_header = not record.keys() <= set(CSV_HEADER)
-        return has_header or str(record.get("answer")).strip() in LETTERS
-    question = record.get("question")
-    keys = record.keys() | (question.keys() if isinstance(question, dict) else set())
-    return bool(keys & {"choices", "endings", "sol1"})
-
-
-def get_subject(path: Path) -> str:
-    """Return "anatomy" for anatomy_test.csv, and for anatomy/test-00000-of-00001.parquet."""
-    stem = path.name.lower().partition(get_suffix(path))[0]
-    without_split = re.sub(r"(^|_)(test|val|validation|dev)(-\d+-of-\d+)?$", "", stem)
-    return without_split or path.absolute().parent.name
-
-
-def read_labels(path: Path, encoding: str) -> list[str]:
-    """PIQA keeps the answers to valid.jsonl in valid-labels.lst."""
-    labels_path = path.with_name(f"{path.stem}-labels.lst")
-    if not labels_path.exists():
-        return []
-    with open_text(labels_path, encoding) as file:
-        return file.read().split()
-
-
-def load_questions(paths: list[Path], encoding: str) -> list[Question]:
-    questions = []
-    for path in paths:
-        subject, labels = get_subject(path), read_labels(path, encoding)
-        for index, (location, record) in enumerate(read_question_records(path, encoding)):
-            if index < len(labels):
-                record.setdefault("label", labels[index])
-            try:
-                questions.append(parse_question(record, str(record.get("subject", subject))))
-            except RecordError as error:
-                raise UserError(f"{location}: {error}") from None
-            except (KeyError, TypeError, AttributeError):
-                raise UserError(
-                    f"{location}: the keys {list(record)} match no multiple-choice layout; "
-                    "use question, choices and answer"
-                ) from None
-    return questions
-
-
-def parse_question(record: Record, subject: str) -> Question:
-    text, choices, labels = extract_choices(record)
-    if not isinstance(choices, list) or len(choices) < 2:
-        raise RecordError("a question needs a list of two or more choices; correct it")
-    choices = [str(choice) for choice in choices]
-    answer = next((record[key] for key in ("answerkey", "answer", "label") if key in record), "")
-    answer_index = find_answer_index(answer, choices, labels)
-    if "endings" in record:  # HellaSwag's choices continue its text
-        return Question(subject, text, choices, answer_index)
-    if "a" in record or "subject" in record:
-        return make_lettered_question(subject, text, choices, answer_index)
-    return Question(subject, f"Question: {text}\nAnswer:", choices, answer_index)
-
-
-def extract_choices(record: Record) -> tuple[str, Any, list[str]]:
-    """Return the question's text, its choices, and their labels if the layout has any."""
-    match record:
-        case {"endings": list(endings)}:  # HellaSwag
-            text = f"{record['activity_label']}: {record['ctx_a']} {record['ctx_b'].capitalize()}"
-            return remove_markup(text), [remove_markup(ending) for ending in endings], []
-        case {"goal": text, "sol1": first, "sol2": second}:  # PIQA
-            return text, [first, second], []
-        case {"question": {"stem": text, "choices": entries}}:  # ARC's original files
-            return text, [e["text"] for e in entries], [e["label"] for e in entries]
-        case {"question": text, "choices": {"text": choices, "label": labels}}:  # ARC on the Hub
-            return text, choices, labels
-        case {"question": text, "choices": choices}:
-            return text, choices, []
-    return record["question"], [record[key] for key in "abcd"], []  # MMLU, CMMLU and C-Eval
+def is_question(record: Record, columns: Columns) -> bool:
+    keys = find_choice_keys(flatten_layout(record), columns)
+    if len(keys) < 4 and set(keys) < set("abcdefghij"):  # such as the operands of a sum
+        return str(record.get("answer")).strip().lower() in keys
+    return bool(keys)
 
 
 def remove_markup(text: str) -> str:
@@ -114,28 +55,114 @@ def remove_markup(text: str) -> str:
     return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
 
-def make_lettered_question(
-    subject: str, text: str, choices: list[str], answer_index: int
-) -> Question:
-    """MMLU, CMMLU and C-Eval list the choices in the prompt, and score only the letter."""
-    letters = LETTERS[: len(choices)]
-    lines = [f"{letter}. {choice}" for letter, choice in zip(letters, choices, strict=False)]
-    prompt = "\n".join([str(text).strip(), *lines])
-    if re.search(r"[\u4e00-\u9fff]", prompt):
-        return Question(subject, f"{prompt}\n答案：", letters, answer_index)
-    topic = subject.replace("_", " ")
-    preamble = f"The following are multiple choice questions (with answers) about {topic}.\n\n"
-    return Question(subject, f"{prompt}\nAnswer:", letters, answer_index, preamble)
+def flatten_layout(record: Record) -> Record:
+    match record:
+        case {"question": {"stem": text, "choices": choices}}:  # ARC's original files
+            return record | {"question": text, "choices": choices}
+        case {"activity_label": topic, "ctx_a": start, "ctx_b": str(end), **rest}:  # HellaSwag
+            text = remove_markup(f"{topic}: {start} {end.capitalize()}")
+            return rest | {"question": text, "ctx": ""}
+    return record
 
 
-def find_answer_index(answer: Any, choices: list[str], labels: list[str]) -> int:
-    """The answer is a choice's label, its letter, its text or its index from 0."""
-    indices = [str(index) for index in range(len(choices))]
-    notations = [labels, LETTERS[: len(choices)], choices, indices]
-    if isinstance(answer, int):  # among the choices "1", "2" and "3", the number 1 selects "2"
-        notations.insert(0, indices)
-    text = str(answer).strip()
-    for notation in notations:
-        if text in notation:
-            return notation.index(text)
-    raise RecordError(f"the answer {answer!r} is none of the choices; use a split that has answers")
+def pop_choices(parser: RecordParser, keys: list[str]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Return the labels and the choices. An empty column gives None."""
+    values = [parser.unused.pop(key, None) for key in keys]
+    if len(keys) != 1:
+        is_lettered = all(re.fullmatch(r"((option|choice)[ _]?)?[a-j]", key) for key in keys)
+        return [key[-1] for key in keys] if is_lettered else LETTERS, values
+    match decode_json(values[0], keys[0]) if str(values[0])[0] in "[{" else None:
+        case {"label": list(labels), "text": list(choices)}:  # ARC on the Hub
+            return labels, choices
+        case dict(mapping):
+            return list(mapping), list(mapping.values())
+        case list(entries) if all(isinstance(entry, dict) for entry in entries):
+            return [e.get("label") for e in entries], [e.get("text") for e in entries]
+        case list(choices):
+            return LETTERS, choices
+    return [], []
+
+
+def match_answer(answer: str, labels: Sequence[Any], values: Sequence[Any]) -> dict[str, int]:
+    """Return, for each format in which `answer` names a choice, that choice's index."""
+    filled = [index for index, value in enumerate(values) if value is not None]
+    names = {
+        "label": [str(labels[index]).lower() for index in filled],
+        "text": [str(values[index]).strip() for index in filled],
+        "zero-based": [str(index) for index in filled],
+        "one-based": [str(index + 1) for index in filled],
+    }
+    targets = dict.fromkeys(names, answer) | {"label": answer.lower()}
+    return {key: names[key].index(targets[key]) for key in names if targets[key] in names[key]}
+
+
+def parse_question(
+    record: Record, subject: str, columns: Columns, answer_format: str | None
+) -> tuple[Question, dict[str, int]]:
+    """Return the question, and the result of `match_answer` for the formats that may apply."""
+    if "option1" in record and "_" in str(record.get("sentence")):
+        raise RecordError("filling a blank, as in WinoGrande, is not supported; use other data")
+    parser = RecordParser(record := flatten_layout(record), columns)
+    labels, values = pop_choices(parser, keys := find_choice_keys(record, columns))
+    choices = [str(value) for value in values if value is not None]
+    passage, text = parser.pop_text("context"), parser.pop_text("prompt").removeprefix("Question: ")
+    if not text or len(choices) < 2 or len(values) > len(labels):
+        raise RecordError(
+            f"the keys {parser.keys} lack a question or a list of 2 to 26 choices; use "
+            "question, choices and answer, or --columns prompt=KEY choices=KEY answer=KEY"
+        )
+    indices = match_answer(answer := parser.pop_text("answer").strip(), labels, values)
+    if not indices or (answer_format and answer_format not in indices):
+        hint = "check --answer-format" if indices else "use a split that has answers"
+        raise RecordError(f"the answer {answer!r} is none of the choices; {hint}")
+    is_hub_mmlu = "subject" in record and isinstance(record.get("answer"), int)
+    is_zero_based = is_hub_mmlu or keys[0] in ("endings", "sol1")  # HellaSwag and PIQA
+    published_format = "zero-based" if is_zero_based else "" if labels is LETTERS else "label"
+    if (selected_format := answer_format or published_format) in indices:
+        indices = {selected_format: indices[selected_format]}
+    subject, preamble = str(parser.unused.pop("subject", subject)), ""
+    parser.mark_unused("reasoning")
+    check_unused_keys(parser.unused, columns, content := [passage, text, *choices], text)
+
+    if keys == ["endings"]:  # HellaSwag's choices continue its text
+        choices = [remove_markup(choice) for choice in choices]
+    elif "subject" in record or (len(keys) > 1 and labels is not LETTERS):
+        # MMLU, CMMLU and C-Eval list the choices in the prompt, and score only the letter.
+        lines = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False)]
+        text, choices = "\n".join([text.strip(), *lines, "Answer:"]), LETTERS[: len(choices)]
+        topic = subject.replace("_", " ")
+        preamble = f"The following are multiple choice questions (with answers) about {topic}.\n\n"
+    else:
+        text = f"Question: {text}\nAnswer:"
+    prompt = f"{passage}\n{text}" if passage else text
+    return Question(subject, prompt, choices, 0, preamble, frozenset(content)), indices
+
+
+def read_questions(
+    path: Path, encoding: str, columns: Columns, answer_format: str | None
+) -> Iterator[Question]:
+    """Read one file. Its answer format and its language apply to all of its questions."""
+    # The subject of anatomy_test.csv, and of anatomy/test-00000-of-00001.parquet, is "anatomy".
+    stem = path.name.lower().partition(get_suffix(path))[0]
+    stem = re.sub(r"(^|_)(test|val|validation|dev)(-\d+-of-\d+)?$", "", stem)
+    labels: Iterator[str] = iter(())
+    if (labels_path := path.with_name(f"{path.stem}-labels.lst")).exists():  # PIQA's answers
+        with open_text(labels_path, encoding) as file:
+            labels = iter(file.read().split())
+
+    def parse(record: Record, location: str) -> tuple[Question, dict[str, int]]:
+        record = {"label": label} | record if (label := next(labels, "")) else record
+        return parse_question(record, stem or path.absolute().parent.name, columns, answer_format)
+
+    parsed = list(read_records(path, encoding, columns, parse))
+    readings = {name: [indices.get(name) for _, indices in parsed] for name in parsed[0][1]}
+    complete = {name: tuple(indices) for name, indices in readings.items() if None not in indices}
+    if len(set(complete.values())) != 1:
+        cause = f"can be read as {' or '.join(complete)}" if complete else "mix several formats"
+        raise UserError(f"the answers in {path} {cause}; state one with --answer-format")
+    chinese_count = sum(bool(re.search(r"[\u4e00-\u9fff]", q.prompt)) for q, _ in parsed)
+    for question, indices in parsed:
+        if question.preamble and 2 * chinese_count >= len(parsed):  # CMMLU and C-Eval
+            prompt = question.prompt.removesuffix("Answer:") + "答案："
+            question = replace(question, prompt=prompt, preamble="")
+        yield replace(question, answer_index=indices[min(complete)])

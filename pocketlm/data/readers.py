@@ -6,19 +6,20 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import Any, TextIO, TypeVar
 
+from pocketlm.data.columns import Columns, Record, RecordError, is_message, normalize_record
 from pocketlm.errors import UserError, import_optional
-from pocketlm.progress import logger
 
-Record = dict[str, Any]
+Result = TypeVar("Result")
 RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 MAX_RECORD_LENGTH = 64_000_000  # characters
-MAX_TITLE_LINES = 20  # above the header of a CSV file
+HEADER_SEARCH_ROWS = 20  # a table may begin with title rows
+MMLU_HEADER = ["question", "a", "b", "c", "d", "answer"]  # which its published files omit
 
 
 def get_suffix(path: Path) -> str:
@@ -57,15 +58,13 @@ def check_text(text: str) -> str:
 def read_records(
     path: Path,
     encoding: str,
-    known_keys: Collection[str] = (),
-    default_header: Sequence[str] = (),
+    columns: Columns,
+    parse: Callable[[Record, str], Result],
     wrap_text: bool = False,
-    keep_nulls: bool = False,
-    log: Callable[[str], None] = logger.debug,
-) -> Iterator[tuple[str, Record]]:
-    """Yield (source location, record). `known_keys` identify the header row of a CSV file."""
+) -> Iterator[Result]:
+    """Yield `parse(record, source location)` for each record, and locate any RecordError."""
     if (suffix := get_suffix(path)) in (".csv", ".tsv"):
-        values = read_csv_rows(path, encoding, known_keys, default_header, log)
+        values = read_csv_rows(path, encoding, columns)
     elif suffix == ".parquet":
         values = read_parquet_rows(path)
     else:
@@ -77,28 +76,21 @@ def read_records(
             value = {"text": value}
         if not isinstance(value, dict):
             raise UserError(f'{location}: a record must be an object, as in {{"text": "..."}}')
-        yield location, normalize_record(value, keep_nulls)
+        try:
+            yield parse(normalize_record(value), location)
+        except (RecordError, RecursionError) as error:
+            raise UserError(f"{location}: {error}") from None
 
 
-def normalize_record(record: Record, keep_nulls: bool = False) -> Record:
-    """Lowercase the keys. A null is dropped or, with `keep_nulls`, becomes an empty string."""
-    normalized = {}
-    for key, value in record.items():
-        is_null = value is None or value != value  # pandas writes NaN for an empty cell
-        if keep_nulls or not is_null:
-            normalized[key.strip().lower()] = "" if is_null else value
-    return normalized
+def read_first_record(path: Path, encoding: str, columns: Columns) -> Record:
+    return next(read_records(path, encoding, columns, lambda record, _: record), {})
 
 
 class FloatLiteral(float):
     """A JSON number whose `str` is its source text, so that an answer of 1.50 stays 1.50."""
 
-    text: str
-
-    def __new__(cls, text: str) -> Self:
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
+    def __init__(self, text: str) -> None:
+        self.text = text
 
     def __str__(self) -> str:
         return self.text
@@ -155,11 +147,6 @@ class JSONScanner:
             raise UserError(f"{self.get_location()}: {cause}; correct or remove the record")
 
 
-def is_message(value: Any) -> bool:
-    keys = {key.lower() for key in value} if isinstance(value, dict) else set()
-    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
-
-
 def read_json_array(scanner: JSONScanner) -> Iterator[tuple[str, Any]]:
     """Yield the elements of an array, or the whole array if its elements are messages."""
     array_location, is_first = scanner.get_location(), True
@@ -193,53 +180,64 @@ def read_json_values(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
                 yield scanner.get_location(), scanner.decode()
 
 
-def detect_delimiter(line: str) -> str:
-    """Spreadsheets separate cells with commas, semicolons, tabs or bars."""
-    return max(",;\t|", key=re.sub(r'"[^"]*"', "", line).count)
+def split_rows(lines: list[str], delimiters: str) -> Iterator[tuple[int, str, set[str]]]:
+    """Yield (line index, delimiter, cells), parsing each row with the delimiter that fits best."""
+    start = 0
+    while start < len(lines):
+        readers = [csv.reader(lines[start:], delimiter=delimiter) for delimiter in delimiters]
+        cells, reader = max(((next(r), r) for r in readers), key=lambda row: len(row[0]))
+        if names := {cell.strip(' "').lower() for cell in cells} - {""}:
+            yield start, reader.dialect.delimiter, names
+        start += reader.line_num
 
 
-def find_header(lines: list[str], known_keys: Collection[str]) -> int | None:
-    """Return the index of the header among the first `lines`, which may begin with a title."""
-    cells = ({cell.strip(' "\n') for cell in re.split("[,;\t|]", line.lower())} for line in lines)
-    key_counts = [len(names.intersection(known_keys)) for names in cells]
-    # A title may be a known key too, so a row with two or more known keys has priority.
-    scores = [min(count, 2) for count in key_counts]
-    return scores.index(max(scores)) if any(scores) else None
+def find_header(lines: list[str], delimiters: str, columns: Columns) -> tuple[int, str]:
+    """Return the line index and delimiter of the first row with a known key, else the first row."""
+    rows, keys = list(islice(split_rows(lines, delimiters), HEADER_SEARCH_ROWS)), columns.known_keys
+    table_delimiters = {delimiter for _, delimiter, names in rows if len(names & keys) > 1}
+    for start, delimiter, names in rows:
+        is_title = len(names) == 1 and delimiter in table_delimiters  # such as "Prompt"
+        if names & keys and not is_title:
+            if len(names & keys) == 1:  # version 0.2.0 preferred any line that has two keys
+                for line in lines[start + 1 : HEADER_SEARCH_ROWS]:
+                    words = {word.strip(' "\n') for word in re.split("[,;\t|]", line.lower())}
+                    columns.is_read_differently |= len(words & keys) > 1
+            return start, delimiter
+    return rows[0][:2] if rows else (0, delimiters[0])
 
 
-def parse_header(cells: list[str]) -> list[str]:
-    names = [cell.strip().lower() or f"column_{number}" for number, cell in enumerate(cells, 1)]
-    if len(set(names)) < len(names):
-        raise csv.Error("two columns have the same name")
-    return names
+def is_mmlu_row(cells: list[str]) -> bool:
+    return len(cells) == 6 and cells[-1] in list("ABCD") and cells[2:] != list("ABCD")
 
 
-def read_csv_rows(
-    path: Path,
-    encoding: str,
-    known_keys: Collection[str],
-    default_header: Sequence[str],
-    log: Callable[[str], None],
-) -> Iterator[tuple[str, Any]]:
-    """`default_header` applies to a file in which no row names one of `known_keys`."""
+def has_literal_quotes(lines: list[str]) -> bool:
+    """Whether a cell goes on after its closing quote, as many TSV files use no quoting."""
+    try:
+        list(csv.reader(lines, delimiter="\t", strict=True))
+    except csv.Error as error:
+        return "expected after" in str(error)  # and not because `lines` end inside a cell
+    return False
+
+
+def read_csv_rows(path: Path, encoding: str, columns: Columns) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_LENGTH))
+    delimiters = "\t,;|" if get_suffix(path) == ".tsv" else ",;\t|"  # the first wins a tie
     with open_text(path, encoding) as file:
-        lines = [check_text(line) for line in islice(file, MAX_TITLE_LINES)]
-        delimiter = ""
-        if lines and (hint := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):  # written for Excel
-            delimiter, lines[0] = hint[1], "\n"
-        header_index = find_header(lines, known_keys)
-        header = list(default_header) if header_index is None else []
-        start = header_index or 0
+        lines = [check_text(line) for line in file.readlines(100_000)] or [""]
+        if separator := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):  # written for Excel
+            delimiters, lines[0] = separator[1], "\n"
+        if is_mmlu_row(next(csv.reader(lines, delimiter=delimiters[0]))):
+            header, start, delimiter = MMLU_HEADER, 0, delimiters[0]
+        else:
+            header, (start, delimiter) = [], find_header(lines, delimiters, columns)
         if "".join(lines[:start]).strip(' ,;\t\n"'):
-            log(f"{path}: the header is on line {start + 1}; the lines above are skipped")
-        first_line = next(filter(str.strip, lines[start:]), "")
-        delimiter = delimiter or detect_delimiter(first_line)
-        has_spaces = f"{delimiter} " in first_line  # typed as "id, text"
+            columns.log_once(f"{path}: the header is on line {start + 1}; skipping the lines above")
+        is_unquoted = delimiter == "\t" and has_literal_quotes(lines[start:])
         reader = csv.reader(
             chain(lines[start:], file),
             delimiter=delimiter,
-            skipinitialspace=has_spaces,
+            quotechar=None if is_unquoted else '"',
+            skipinitialspace=not header and f"{delimiter} " in lines[start],  # typed as "id, text"
             strict=True,
         )
         line_number, header_cells = start + 1, None
@@ -248,15 +246,18 @@ def read_csv_rows(
                 if not "".join(cells).strip() or cells == header_cells:
                     pass  # a blank row, or the header again where two files were concatenated
                 elif not header:
-                    header, header_cells = parse_header(cells), cells
+                    header_cells = cells
+                    header = [c.strip().lower() or f"column_{n}" for n, c in enumerate(cells, 1)]
+                    if len(set(header)) < len(header):
+                        raise csv.Error("two columns have the same name")
                 elif any(cells[len(header) :]):
                     raise csv.Error("more cells than the header has")
                 else:
                     yield f"{path} line {line_number}", dict(zip(header, cells, strict=False))
                 line_number = start + reader.line_num + 1
         except csv.Error as error:
-            remedy = "check its quotation marks, and that the first row names the columns"
-            raise UserError(f"{path} line {line_number}: {error}; {remedy}") from None
+            hint = "check its quotation marks, and that the first row names the columns"
+            raise UserError(f"{path} line {line_number}: {error}; {hint}") from None
 
 
 def drop_nulls(value: Any) -> Any:

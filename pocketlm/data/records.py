@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from pocketlm.cli import as_list
-from pocketlm.data.columns import Columns, RecordError, check_unused_keys
+from pocketlm.data.columns import Columns, Record, RecordError, check_unused_keys, is_message
 from pocketlm.data.conversations import (
     ROLES,
     SkippedRecord,
@@ -24,18 +24,23 @@ from pocketlm.data.conversations import (
     trim_conversation,
 )
 from pocketlm.data.files import find_record_files
-from pocketlm.data.readers import Record, is_message
+from pocketlm.data.readers import read_records
 from pocketlm.errors import UserError
 from pocketlm.progress import logger
 from pocketlm.storage import hash_text
 from pocketlm.tokenization.messages import Message, Tool, make_user_message
+
+Item = TypeVar("Item")
+MAX_VALIDATION_EXAMPLES = 200
 
 
 def contains_messages(value: Any) -> bool:
     return is_transcript(value) if isinstance(value, str) else any(map(is_message, as_list(value)))
 
 
-class Fields:
+class RecordParser:
+    """Consume the values of one record by role. What remains in `unused` must be droppable."""
+
     def __init__(self, record: Record, columns: Columns) -> None:
         self.columns, self.keys = columns, list(record)
         self.unused = {key: value for key, value in record.items() if value or not is_empty(value)}
@@ -43,18 +48,17 @@ class Fields:
         self.roles = columns.get_roles(self.unused)
 
     def pop_values(self, role: str) -> list[Any]:
-        if role not in self.roles:
-            return []
-        return [self.unused.pop(key) for key in self.roles[role] if key in self.unused]
+        return [self.unused.pop(key) for key in self.roles.get(role, ()) if key in self.unused]
 
     def pop_text(self, role: str) -> str:
-        values = self.pop_values(role)
-        return "\n".join(filter(None, map(convert_to_text, values))) if values else ""
+        return "\n".join(filter(None, map(convert_to_text, self.pop_values(role))))
 
     def pop_messages(self, role: str) -> list[Message]:
         messages = []
         for value in self.pop_values(role):
             messages += parse_messages(split_into_turns(value), self.unused)
+            if any("weight" in message or message["role"] == "tool" for message in messages):
+                self.columns.is_read_differently |= "loss_weight" in str(value)
         return messages
 
     def pop_prompt(self, role: str) -> list[Message]:
@@ -123,12 +127,9 @@ class Fields:
                     self.columns.unused_keys.add(key)
 
     def check_unused(self, messages: list[Message]) -> None:
-        if self.unused:
-            texts = [
-                m[key] for m in messages for key in ("reasoning_content", "content") if key in m
-            ]
-            question = get_first_question(messages) or {"content": ""}
-            check_unused_keys(self.unused, self.columns, texts, question["content"])
+        texts = [m[key] for m in messages for key in ("reasoning_content", "content") if key in m]
+        question = get_first_question(messages) or {"content": ""}
+        check_unused_keys(self.unused, self.columns, texts, question["content"])
 
 
 class Layout(NamedTuple):
@@ -155,7 +156,6 @@ PREFERENCE_LAYOUTS = [
     Layout("text", PAIR_ROLES),
     Layout("", PAIR_ROLES),  # HH-RLHF, minimind: each answer is a whole conversation
 ]
-PROMPT_LAYOUTS = [Layout("messages"), Layout("prompt"), PLAIN_TEXT]  # for --prompts-file
 
 
 @dataclass(slots=True)
@@ -167,126 +167,126 @@ class ParsedRecord:
     tools: tuple[Tool, ...] = ()
     text: str = ""
 
+    def find_answer_start(self) -> int:
+        """Return the index of the first message in which the two sides of a pair differ."""
+        pairs = list(zip(*self.conversations, strict=False))
+        return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs) - 1)
 
-def select_layout(fields: Fields, layouts: Sequence[Layout]) -> Layout | None:
+
+def select_layout(parser: RecordParser, layouts: Sequence[Layout]) -> Layout | None:
     """The prompt must not be empty, but an answer may be. A role in --columns has priority."""
-    if assigned := fields.columns.assigned.keys() - {"context"}:  # which only extends a prompt
+    if assigned := parser.columns.assigned.keys() - {"context"}:  # which only extends a prompt
         layouts = sorted(layouts, key=lambda layout: layout.prompt_role not in assigned)
         if "text" in assigned and assigned.isdisjoint(["prompt", "messages", "answer"]):
             layouts = sorted(layouts, key=lambda layout: layout != PLAIN_TEXT)
     for layout in layouts:
-        if layout.prompt_role in fields.roles or not layout.prompt_role:
-            if all(role in fields.declared_roles for role in layout.answer_roles):
+        if layout.prompt_role in parser.roles or not layout.prompt_role:
+            if all(role in parser.declared_roles for role in layout.answer_roles):
                 return layout
     return None
 
 
-def raise_layout_error(fields: Fields, is_preference: bool) -> NoReturn:
+def raise_layout_error(parser: RecordParser, is_preference: bool) -> NoReturn:
     """Explain why no layout applies: a value is empty, or the keys are unknown."""
-    declared = fields.declared_roles.keys()
+    declared = parser.declared_roles.keys()
     if is_preference:
         raise RecordError(
-            f'a preference needs "chosen" and "rejected", but the keys are {fields.keys}; '
+            f'a preference needs "chosen" and "rejected", but the keys are {parser.keys}; '
             "assign them with --columns chosen=KEY rejected=KEY"
         )
-    if "chosen" in fields.roles:
+    if "chosen" in parser.roles:
         role = "answer" if "prompt" in declared else "messages"
         raise RecordError(
             "this is a preference record; train on it with finetune_dpo.py, "
-            f"or on one side with --columns {role}={fields.roles['chosen'][0]}"
+            f"or on one side with --columns {role}={parser.roles['chosen'][0]}"
         )
     if "messages" in declared or ("answer" in declared and declared & {"prompt", "text"}):
         raise SkippedRecord("no user message")
     if "text" in declared:
         raise SkippedRecord("empty text")
-    if "prompt" in declared and fields.columns.select_keys("answer", [*fields.columns.seen_keys]):
+    if "prompt" in declared and parser.columns.select_keys("answer", [*parser.columns.seen_keys]):
         raise SkippedRecord("empty answer")  # earlier records have the key that this one omits
     raise RecordError(
-        f"the keys {fields.keys} match no layout; assign them with --columns prompt=KEY "
+        f"the keys {parser.keys} match no layout; assign them with --columns prompt=KEY "
         "answer=KEY, or use instruction and output, messages, or text"
     )
 
 
-def parse_plain_text(fields: Fields) -> str:
-    if str(fields.unused.get("role")) in ROLES and "role" not in fields.columns.assigned_keys:
+def parse_plain_text(parser: RecordParser) -> str:
+    if str(parser.unused.get("role")) in ROLES and "role" not in parser.columns.assigned_keys:
         raise RecordError(  # OpenAssistant's table of messages
             'the record is a single message; group each conversation under "messages", '
             "or add --columns ignore=role"
         )
-    values = fields.pop_values("text")
+    values = parser.pop_values("text")
     text = "\n".join(map(convert_to_text, values))
     if text.endswith(">") and str(values[-1]).endswith("\n"):
         text += "\n"  # a formatted conversation keeps the newline after its last special token
-    check_unused_keys(fields.unused, fields.columns, [text])
+    check_unused_keys(parser.unused, parser.columns, [text])
     if not text.strip():
         raise SkippedRecord("empty text")
     return text
 
 
-def parse_conversations(fields: Fields, layout: Layout) -> list[list[Message]]:
+def parse_conversations(parser: RecordParser, layout: Layout) -> list[list[Message]]:
     """Return one conversation for each answer of `layout`."""
-    prompt, answer_roles = fields.pop_prompt(layout.prompt_role), layout.answer_roles
+    prompt, answer_roles = parser.pop_prompt(layout.prompt_role), layout.answer_roles
     if layout.prompt_role == "messages" and prompt and prompt[-1]["role"] == "assistant":
         if answer_roles == PAIR_ROLES:
             prompt.pop()  # the pair replaces the conversation's own last answer
         else:
             answer_roles = ()  # an answer key can only repeat that answer
-            if reasoning := fields.pop_reasoning():
+            if reasoning := parser.pop_reasoning():
                 prompt[-1].setdefault("reasoning_content", reasoning)
-    conversations = [join_messages(prompt, fields.pop_answer(role)) for role in answer_roles]
-    system_prompt = fields.pop_text("system")
+    conversations = [join_messages(prompt, parser.pop_answer(role)) for role in answer_roles]
+    system_prompt = parser.pop_text("system")
     return [add_system_prompt(messages, system_prompt) for messages in conversations or [prompt]]
 
 
-def parse_record(fields: Fields, location: str, is_preference: bool) -> ParsedRecord:
-    layout = select_layout(fields, PREFERENCE_LAYOUTS if is_preference else SFT_LAYOUTS)
+def parse_record(parser: RecordParser, location: str, is_preference: bool) -> ParsedRecord:
+    layout = select_layout(parser, PREFERENCE_LAYOUTS if is_preference else SFT_LAYOUTS)
     if not layout:
-        raise_layout_error(fields, is_preference)
+        raise_layout_error(parser, is_preference)
     if layout == PLAIN_TEXT:
-        return ParsedRecord(location, [], text=parse_plain_text(fields))
+        return ParsedRecord(location, [], text=parse_plain_text(parser))
 
-    conversations = parse_conversations(fields, layout)
+    conversations = parse_conversations(parser, layout)
     if not (layout.prompt_role or get_first_question(conversations[0])):
-        if "prompt" not in fields.declared_roles:
+        if "prompt" not in parser.declared_roles:
             raise RecordError(
-                f"the keys {fields.keys} include no prompt; assign one with --columns prompt=KEY"
+                f"the keys {parser.keys} include no prompt; assign one with --columns prompt=KEY"
             )
-    tools = fields.pop_tools(conversations[0])
-    if fields.pop_negative_label():
+    tools = parser.pop_tools(conversations[0])
+    if parser.pop_negative_label():
         raise SkippedRecord("answer marked wrong")
     trimmed = [trim_conversation(messages) for messages in conversations]
     if is_preference and trimmed[0] == trimmed[1]:
         raise SkippedRecord("the two answers are the same")
-    if fields.unused:
+    if parser.unused:
         # One file can serve both SFT and DPO, each of which ignores the other's answers.
-        fields.mark_unused(*(["answer"] if is_preference else PAIR_ROLES))
-        fields.check_unused([message for side in reversed(conversations) for message in side])
+        parser.mark_unused(*(["answer"] if is_preference else PAIR_ROLES))
+        parser.check_unused([message for side in reversed(conversations) for message in side])
     return ParsedRecord(location, trimmed, tools)
 
 
-def parse_prompt(record: Record, columns: Columns) -> tuple[str | list[Message], tuple[Tool, ...]]:
+def parse_prompt(parser: RecordParser) -> tuple[str | list[Message], tuple[Tool, ...]]:
     """Return a text to continue or messages to answer, and the tools. Answers are ignored."""
-    fields = Fields(record, columns)
-    layout = select_layout(fields, PROMPT_LAYOUTS)
-    answers = [{"role": "assistant", "content": str(v)} for v in fields.pop_values("answer")]
-    fields.mark_unused("reasoning", *PAIR_ROLES)
+    layout = select_layout(parser, [Layout("messages"), Layout("prompt"), PLAIN_TEXT])
+    answers = [{"role": "assistant", "content": str(v)} for v in parser.pop_values("answer")]
+    parser.mark_unused("reasoning", *PAIR_ROLES)
     if layout == PLAIN_TEXT and not answers:
-        text = "\n".join(map(str, fields.pop_values("text")))
-        check_unused_keys(fields.unused, columns, [text])
+        text = "\n".join(map(str, parser.pop_values("text")))
+        check_unused_keys(parser.unused, parser.columns, [text])
         return text, ()
-    [messages] = parse_conversations(fields, layout) if layout else [[]]
+    [messages] = parse_conversations(parser, layout) if layout else [[]]
     if not get_first_question(messages):
         raise RecordError(
-            f"the keys {fields.keys} hold no prompt; use text, instruction or messages, "
+            f"the keys {parser.keys} hold no prompt; use text, instruction or messages, "
             "or --columns prompt=KEY"
         )
-    tools = fields.pop_tools(messages)
-    fields.check_unused(messages + answers)
+    tools = parser.pop_tools(messages)
+    parser.check_unused(messages + answers)
     return (messages[:-1] if messages[-1]["role"] == "assistant" else messages), tools
-
-
-Item = TypeVar("Item")
-MAX_VALIDATION_EXAMPLES = 200
 
 
 def load_records(
@@ -294,20 +294,23 @@ def load_records(
 ) -> list[ParsedRecord]:
     records: list[ParsedRecord] = []
     skipped: dict[str, list[str]] = defaultdict(list)  # reason -> source locations
+    record_types: set[bool] = set()  # of the current file: whether a record is a preference
+
+    def parse_or_skip(record: Record, location: str) -> ParsedRecord | None:
+        parser = RecordParser(record, columns)
+        record_types.add("chosen" in parser.declared_roles)
+        if len(record_types) > 1:
+            raise RecordError("preference and plain records are mixed; separate them")
+        try:
+            return parse_record(parser, location, is_preference)
+        except SkippedRecord as reason:
+            skipped[str(reason)].append(location)
+            columns.skipped_count += 1
+            return None
+
     for path in find_record_files(names, log_skipped=True):
-        record_types = set()
-        for location, record in columns.read_records(path, encoding):
-            fields = Fields(record, columns)
-            record_types.add("chosen" in fields.declared_roles)
-            try:
-                if len(record_types) > 1:
-                    raise RecordError("preference and plain records are mixed; separate them")
-                records.append(parse_record(fields, location, is_preference))
-            except SkippedRecord as reason:
-                skipped[str(reason)].append(location)
-                columns.skipped_count += 1
-            except (RecordError, RecursionError) as error:
-                raise UserError(f"{location}: {error}") from None
+        record_types.clear()
+        records += filter(None, read_records(path, encoding, columns, parse_or_skip))
         if not record_types:
             raise UserError(f"{path} has no records; add some")
     if names:
@@ -330,6 +333,21 @@ def load_records(
 def hash_record(record: ParsedRecord) -> int:
     """Hash the content alone, so that the split depends on no template, tokenizer or file order."""
     return hash_text(repr((record.conversations, record.tools, record.text)))
+
+
+def compute_split_hashes(records: Sequence[ParsedRecord], columns: Columns) -> list[int]:
+    """Return `hash_record` of each record, but pairs with one prompt share their smallest hash."""
+    hashes, indices_by_prompt = [*map(hash_record, records)], defaultdict(list)
+    for index, record in enumerate(records):
+        if len(record.conversations) == 2:
+            prompt = record.conversations[0][: record.find_answer_start()]
+            indices_by_prompt[repr((prompt, record.tools))].append(index)
+    for indices in indices_by_prompt.values():
+        smallest_hash = min(hashes[index] for index in indices)
+        for index in indices:
+            columns.is_read_differently |= hashes[index] != smallest_hash
+            hashes[index] = smallest_hash
+    return hashes
 
 
 def split_train_validation(

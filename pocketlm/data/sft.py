@@ -78,13 +78,8 @@ def tokenize_record(
         [messages] = record.conversations
         start = next(index for index, message in enumerate(messages) if message["role"] == "user")
         return tokenize_conversation(template, messages, record.tools, start, context)
-    # In a preference pair, the loss starts at the first message that differs.
-    chosen, rejected = record.conversations
-    start = 0
-    while start < min(len(chosen), len(rejected)) - 1 and chosen[start] == rejected[start]:
-        start += 1
-    sequences = []
-    for messages in chosen, rejected:
+    sequences, start = [], record.find_answer_start()
+    for messages in record.conversations:  # the chosen and the rejected one
         sequences += tokenize_conversation(template, messages, record.tools, start, context)[-1:]
     return sequences
 
