@@ -12,13 +12,12 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import regex
-from numpy.lib.stride_tricks import sliding_window_view
 
-from pocketlm import multiple_choice
+from pocketlm import multiple_choice, train
 from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.checkpoint.model import load_for_inference
 from pocketlm.cli import MAX_CONTEXT, CheckpointSettings, ColumnSettings, Precision, option
-from pocketlm.data.batch import Batch, make_window_batch
+from pocketlm.data.batch import Batch
 from pocketlm.data.columns import Columns
 from pocketlm.data.corpus import Corpus
 from pocketlm.data.files import find_files, is_text_file
@@ -34,18 +33,18 @@ from pocketlm.data.readers import RECORD_SUFFIXES, get_suffix, read_first_record
 from pocketlm.data.records import ParsedRecord, load_records
 from pocketlm.data.sft import tokenize_records
 from pocketlm.device import DeviceConfig
+from pocketlm.engine import InferenceEngine
 from pocketlm.errors import UserError, import_optional
 from pocketlm.generation_config import GenerationConfig, create_generation_config
 from pocketlm.modeling import Model
 from pocketlm.process import configure_malloc, print_text, run_command
 from pocketlm.progress import ProgressBar, logger
-from pocketlm.sample import InferenceEngine, complete_prompts
+from pocketlm.sample import complete_prompts, create_engine
 from pocketlm.storage import expand_path, generate_numbered_paths, reserve_path
 from pocketlm.tokenization.bpe import END_OF_TEXT
 from pocketlm.tokenization.chat_template import ChatTemplate, PromptEncoder
 from pocketlm.tokenization.messages import dump_json, format_tool_calls, parse_response
 from pocketlm.tokenization.tokenizer import Tokenizer
-from pocketlm.training.loss import evaluate_loss
 
 Metrics = dict[str, Any]
 LoadedModel = tuple[Model, Tokenizer, DeviceConfig]
@@ -59,7 +58,10 @@ UNSEGMENTED_SCRIPTS = r"\p{Han}\p{Hiragana}\p{Katakana}"  # written without spac
 class EvaluateSettings(GenerationConfig, ColumnSettings, CheckpointSettings):
     """Print a model's loss on text or answers, or its accuracy on multiple-choice questions."""
 
+    title: ClassVar[str] = "evaluation"
     script: ClassVar[str] = "evaluate"
+    example: ClassVar[str] = "--ckpt runs/tiny --data book.txt"
+    common_flags: ClassVar[tuple[str, ...]] = ("ckpt", "data", "json", "generate")
     memory_advice: ClassVar[str] = "lower --context or --batch-size, or add --dtype auto"
 
     data: Sequence[str] = option((), "text, instructions or questions", metavar="PATH")
@@ -134,7 +136,7 @@ def compute_loss_metrics(
                 yield batch
                 progress.update(batch.count_loss_terms())
 
-    metrics = evaluate_loss(model, track_progress(), tokenizer, device_config)
+    metrics = train.evaluate(model, track_progress(), tokenizer, device_config)
     if not math.isfinite(metrics["loss"]):
         raise UserError(NON_FINITE_MESSAGE)
     return metrics
@@ -150,11 +152,11 @@ def make_text_batches(corpus: Corpus, tokenizer: Tokenizer, context: int) -> Ite
             segment = segment.removeprefix(END_OF_TEXT)
         pending = np.concatenate([pending, tokenizer.encode_documents(segment)])
         while len(pending) > context:
-            windows = sliding_window_view(pending, context + 1)[::context][:batch_size]
-            yield make_window_batch(windows)
-            pending = pending[len(windows) * context :]
+            starts = range(0, len(pending) - context, context)[:batch_size]
+            yield train.get_batch(pending, starts, context)
+            pending = pending[len(starts) * context :]
     if len(pending) > 1:
-        yield make_window_batch(pending[None])
+        yield train.get_batch(pending, [0], len(pending) - 1)
     elif not len(pending):
         raise UserError(f"{corpus.files[0]} is blank; give a file that contains text")
 
@@ -178,7 +180,7 @@ def evaluate_instructions(
     rows = split_into_rows(examples, min(MAX_ROW_LENGTH[device_config.device.type], 2048))
     metrics = compute_loss_metrics(model, map(pack_examples, rows), tokenizer, device_config)
     if settings.generate:
-        metrics |= evaluate_generation(InferenceEngine(model, tokenizer), records, settings)
+        metrics |= evaluate_generation(create_engine(model, tokenizer), records, settings)
     return metrics
 
 
@@ -229,7 +231,7 @@ def evaluate_generation(
             lines.append(dump_json(row) + "\n")
         path.write_bytes("".join(lines).encode(errors="replace"))
     logger.info(f"The answers are in {path}")
-    stopped_count = sum(completion.is_stopped for completion in completions)
+    stopped_count = sum(completion.finish_reason == "stop" for completion in completions)
     metrics = compute_text_metrics(answers, references)
     return metrics | {"stopped": 100 * stopped_count / len(records)}
 

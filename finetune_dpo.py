@@ -25,25 +25,10 @@ from pocketlm.device import DeviceConfig
 from pocketlm.errors import UserError
 from pocketlm.finetune_lora import LoraSettings, load_lora_model
 from pocketlm.modeling import Model
-from pocketlm.process import StopRequest
 from pocketlm.progress import ProgressBar
 from pocketlm.train import train
-from pocketlm.training.command import run_training_command
-from pocketlm.training.finetuning import (
-    Dataset,
-    create_finetuning_task,
-    get_max_row_length,
-    load_trainable_model,
-    prepare_finetuning,
-    split_into_micro_batches,
-)
-from pocketlm.training.loss import (
-    compute_sequence_log_probabilities,
-    compute_token_losses,
-    sum_by_sequence,
-)
-from pocketlm.training.run import Run, open_run
-from pocketlm.training.task import TrainingResult
+from pocketlm.training import command, finetuning, losses
+from pocketlm.training.run import Run, TrainingResult, open_run
 
 
 def compute_log_ratios(log_probabilities: Tensor) -> Tensor:
@@ -53,8 +38,8 @@ def compute_log_ratios(log_probabilities: Tensor) -> Tensor:
 
 def compute_dpo_losses(margins: Tensor, beta: float, label_smoothing: float = 0.0) -> Tensor:
     """Return -log σ(β · margin), where a margin is a pair's log-ratio minus the reference's."""
-    losses, flipped_losses = -F.logsigmoid(beta * margins), -F.logsigmoid(-beta * margins)
-    return torch.lerp(losses, flipped_losses, label_smoothing)  # the probability of a wrong label
+    loss, flipped_loss = -F.logsigmoid(beta * margins), -F.logsigmoid(-beta * margins)
+    return torch.lerp(loss, flipped_loss, label_smoothing)  # the probability of a wrong label
 
 
 @dataclass(frozen=True)
@@ -75,7 +60,7 @@ class DpoSettings(LoraSettings):
 
 
 def load_policy(
-    dataset: Dataset, settings: DpoSettings, run: Run[DpoSettings]
+    dataset: finetuning.FinetuningInputs, settings: DpoSettings, run: Run[DpoSettings]
 ) -> tuple[Model, DpoSettings, Callable[[Path], None]]:
     if not settings.full:
         return load_lora_model(dataset, settings, run)
@@ -85,7 +70,7 @@ def load_policy(
     # Dropout in the policy but not in the reference would bias the margins.
     dropout = run.arguments.get("dropout", 0.0)
     lr = settings.lr or 0.006 / checkpoint.config.width
-    model = load_trainable_model(checkpoint, run.device_config, dropout)
+    model = finetuning.load_trainable_model(checkpoint, run.device_config, dropout)
     save = partial(save_model, model=model, tokenizer=checkpoint.tokenizer, parent=checkpoint)
     return model, replace(settings, dropout=dropout, lr=lr), save
 
@@ -94,19 +79,23 @@ def score_reference(
     model: Model, pairs: list[Example], batch_size: int, device_config: DeviceConfig
 ) -> dict[Example, float]:
     """Precompute each pair's reference log-ratio, so that training needs no second model."""
-    rows = split_into_micro_batches(pairs, batch_size, get_max_row_length(model, device_config))
+    rows = finetuning.split_into_micro_batches(
+        pairs, batch_size, finetuning.get_max_row_length(model, device_config)
+    )
     log_ratios, shard = dict.fromkeys(pairs, 0.0), distributed.shard_by_rank(rows)
     with ProgressBar("Scoring the reference model", len(shard), "batch") as progress:
         for row in shard:
-            scores = compute_sequence_log_probabilities(model, pack_examples(row), device_config)
+            scores = losses.compute_sequence_log_probabilities(
+                model, pack_examples(row), device_config
+            )
             log_ratios.update(zip(row, compute_log_ratios(scores).tolist(), strict=True))
             progress.update(1)
     return dict(zip(pairs, distributed.all_reduce_sum(*log_ratios.values()), strict=True))
 
 
-def finetune_dpo(arguments: Arguments, stop_request: StopRequest | None = None) -> TrainingResult:
-    with open_run(DpoSettings, arguments, stop_request) as run:
-        dataset, settings = prepare_finetuning(run)
+def finetune_dpo(arguments: Arguments) -> TrainingResult:
+    with open_run(DpoSettings, arguments) as run:
+        dataset, settings = finetuning.prepare_finetuning(run)
         model, settings, save = load_policy(dataset, settings, run)
         device_config, pairs = run.device_config, dataset.training + dataset.validation
         reference = score_reference(model, pairs, settings.batch_size, device_config)
@@ -119,31 +108,29 @@ def finetune_dpo(arguments: Arguments, stop_request: StopRequest | None = None) 
             assert batch.reference_log_ratios is not None
             return compute_log_ratios(log_probabilities) - batch.reference_log_ratios
 
-        def compute_losses(logits: Tensor, batch: Batch) -> Tensor:
-            token_losses = compute_token_losses(logits, batch)
-            log_probabilities = sum_by_sequence(-token_losses, batch, 2 * batch.count_loss_terms())
-            margins = compute_margins(log_probabilities, batch)
-            return compute_dpo_losses(margins, settings.beta, settings.label_smoothing)
+        def compute_loss(logits: Tensor, batch: Batch, settings: DpoSettings) -> Tensor:
+            token_scores = -losses.cross_entropy(logits, batch.targets)  # log-probabilities
+            scores = losses.sum_by_sequence(token_scores, batch, 2 * batch.count_loss_terms())
+            margins = compute_margins(scores, batch)
+            return compute_dpo_losses(margins, settings.beta, settings.label_smoothing).sum()
 
-        def evaluate(batches: list[Batch]) -> dict[str, float]:
+        def evaluate(model: Model, batches: list[Batch], *_: object) -> dict[str, float]:
             margins = torch.empty(0)
             for batch in batches:
-                scores = compute_sequence_log_probabilities(model, batch, device_config)
+                scores = losses.compute_sequence_log_probabilities(model, batch, device_config)
                 margins = torch.cat([margins, compute_margins(scores, batch)])
-            losses = compute_dpo_losses(margins, settings.beta)
-            sums = float(losses.sum()), int((margins > 0).sum()), len(margins)
+            pair_losses = compute_dpo_losses(margins, settings.beta)
+            sums = float(pair_losses.sum()), int((margins > 0).sum()), len(margins)
             loss_sum, correct_count, pair_count = distributed.all_reduce_sum(*sums)
             return {"loss": loss_sum / pair_count, "accuracy": correct_count / pair_count}
 
-        task = create_finetuning_task(
-            "dpo", model, dataset, settings, device_config, save, pack_pairs
-        )
-        task = replace(task, compute_losses=compute_losses, evaluate=evaluate)
-        return train(model, task, settings, run)
+        data = finetuning.start_run(run, settings, model, dataset, pack_pairs)
+        tokenizer = dataset.checkpoint.tokenizer
+        return train(model, tokenizer, run, *data, save, compute_loss, evaluate)
 
 
 def main(argv: list[str] | None = None) -> None:
-    run_training_command(finetune_dpo, DpoSettings, argv)
+    command.run_training_command(finetune_dpo, DpoSettings, argv)
 
 
 if __name__ == "__main__":

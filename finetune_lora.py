@@ -13,27 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pocketlm import device, modeling, progress
 from pocketlm.checkpoint.adapter import Adapter, save_adapter
 from pocketlm.checkpoint.model import center_logits, load_weights
 from pocketlm.cli import Arguments, option
-from pocketlm.device import set_seed
 from pocketlm.errors import UserError
-from pocketlm.modeling import Model, count_parameters, find_shared_weights
 from pocketlm.modeling.quantization import NF4Linear
-from pocketlm.process import StopRequest
-from pocketlm.progress import logger
 from pocketlm.train import train
-from pocketlm.training.command import run_training_command
-from pocketlm.training.config import FinetuneSettings
-from pocketlm.training.finetuning import (
-    SMALL_MODEL_PARAMETERS,
-    Dataset,
-    create_finetuning_task,
-    is_memorizing,
-    prepare_finetuning,
-)
-from pocketlm.training.run import Run, open_run
-from pocketlm.training.task import TrainingResult
+from pocketlm.training import command, config, finetuning
+from pocketlm.training.run import Run, TrainingResult, open_run
 
 
 class LoRA(nn.Module):
@@ -59,11 +47,13 @@ class LoRA(nn.Module):
 
 
 def add_lora(
-    model: Model, targets: Sequence[str], rank: int, alpha: float, dropout: float
+    model: modeling.Model, targets: Sequence[str], rank: int, alpha: float, dropout: float
 ) -> dict[str, LoRA]:
     """Freeze `model` and wrap its targets. A target is a layer's name, or a suffix of it."""
     model.requires_grad_(False)
-    shared_weights = find_shared_weights(model)  # two updates cannot be merged into one matrix
+    shared_weights = modeling.find_shared_weights(
+        model
+    )  # two updates cannot be merged into one matrix
     projections = {
         name: layer
         for name, layer in model.named_modules()
@@ -82,12 +72,12 @@ def add_lora(
 
 
 @dataclass(frozen=True)
-class LoraSettings(FinetuneSettings):
+class LoraSettings(config.FinetuneSettings):
     """Fine-tune a model on instructions or conversations, and save a PEFT adapter."""
 
     script: ClassVar[str] = "finetune_lora"
     unused_flags: ClassVar[tuple[str, ...]] = ("embedding_lr_scale", "head_lr_scale")
-    memory_advice: ClassVar[str] = FinetuneSettings.memory_advice + " or --quantize nf4"
+    memory_advice: ClassVar[str] = config.FinetuneSettings.memory_advice + " or --quantize nf4"
 
     rank: int = option(8, "rank of each update", minimum=1)
     alpha: float = option(32, "updates are scaled by alpha / rank", minimum=1e-6)
@@ -99,64 +89,79 @@ class LoraSettings(FinetuneSettings):
 Settings = TypeVar("Settings", bound=LoraSettings)
 
 
-def resolve_lora_settings(dataset: Dataset, settings: Settings, run: Run[Any]) -> Settings:
+def resolve_lora_settings(
+    dataset: finetuning.FinetuningInputs, settings: Settings, run: Run[Any]
+) -> Settings:
     # If --base is an adapter, it is trained further, so the result is still one adapter.
     if adapter := dataset.checkpoint.adapter:
         if keys := sorted(run.arguments.keys() & {"rank", "alpha", "targets"}):
             raise UserError(f"--base is an adapter, which has its own {keys[0]}; omit --{keys[0]}")
         targets = list(adapter.matrices)
         settings = replace(settings, rank=adapter.rank, alpha=adapter.alpha, targets=targets)
+        if adapter.quantization:
+            settings = replace(settings, quantize="nf4")
     if settings.quantize and "activation_checkpointing" not in run.arguments and not run.stored:
         settings = replace(settings, activation_checkpointing=True)  # or activations would dominate
     default_lr = 2e-4
-    if is_memorizing(dataset, run.arguments):
+    if finetuning.is_small_dataset(dataset):
         default_lr = 0.3 / dataset.checkpoint.config.width
     return replace(settings, lr=settings.lr or default_lr)
 
 
 def load_lora_model(
-    dataset: Dataset, settings: Settings, run: Run[Any]
-) -> tuple[Model, Settings, Callable[[Path], None]]:
+    dataset: finetuning.FinetuningInputs, settings: Settings, run: Run[Any]
+) -> tuple[modeling.Model, Settings, Callable[[Path], None]]:
     """Return the base model with LoRA layers, the resolved settings, and a function that saves."""
     checkpoint, device_config = dataset.checkpoint, run.device_config
     settings = resolve_lora_settings(dataset, settings, run)
     model = load_weights(replace(checkpoint, adapter=None), device_config, settings.quantize)
     if device_config.dtype != torch.float32:
         center_logits(model)
-    set_seed(settings.seed, device_config.device)
+    device.set_seed(settings.seed, device_config.device)
     layers = add_lora(model, settings.targets, settings.rank, settings.alpha, settings.dropout)
     if checkpoint.adapter:
         for name, layer in layers.items():
             a, b = checkpoint.adapter.get_factors(name, (len(layer.b), layer.a.shape[1]))
             layer.a.data, layer.b.data = a.float(), b.float()
     model.to(device_config.device).eval()
-    trainable, total = count_parameters(model, trainable_only=True), count_parameters(model)
-    logger.info(f"{trainable:,} of {total:,} parameters are trainable ({trainable / total:.2%})")
+    trainable, total = (
+        modeling.count_parameters(model, trainable_only=True),
+        modeling.count_parameters(model),
+    )
+    progress.logger.info(
+        f"{trainable:,} of {total:,} parameters are trainable ({trainable / total:.2%})"
+    )
 
     def save(directory: Path) -> None:
         matrices: dict[str, Any] = {name: (layer.a, layer.b) for name, layer in layers.items()}
         checkpoint.tokenizer.save(directory)  # which includes the chat template
-        adapter = Adapter(settings.rank, settings.alpha, matrices)
+        adapter = Adapter(settings.rank, settings.alpha, matrices, settings.quantize)
         save_adapter(directory, adapter, settings.dropout, model.config, checkpoint.base)
 
     return model, settings, save
 
 
-def finetune_lora(arguments: Arguments, stop_request: StopRequest | None = None) -> TrainingResult:
-    with open_run(LoraSettings, arguments, stop_request) as run:
-        dataset, settings = prepare_finetuning(run)
+def finetune_lora(arguments: Arguments) -> TrainingResult:
+    with open_run(LoraSettings, arguments) as run:
+        dataset, settings = finetuning.prepare_finetuning(run)
         model, settings, save = load_lora_model(dataset, settings, run)
-        if count_parameters(model) < SMALL_MODEL_PARAMETERS and not settings.quantize:
-            logger.info(
+        if (
+            modeling.count_parameters(model) < finetuning.SMALL_MODEL_PARAMETERS
+            and not settings.quantize
+        ):
+            progress.logger.info(
                 "LoRA freezes the embedding and the head, so it cannot learn tokens that the base "
                 "never saw. For a model this small, finetune_sft.py reaches a lower loss."
             )
-        task = create_finetuning_task("lora", model, dataset, settings, run.device_config, save)
-        return train(model, task, settings, run)
+        get_batches, validation_batches, prompt = finetuning.start_run(
+            run, settings, model, dataset
+        )
+        tokenizer = dataset.checkpoint.tokenizer
+        return train(model, tokenizer, run, get_batches, validation_batches, prompt, save)
 
 
 def main(argv: list[str] | None = None) -> None:
-    run_training_command(finetune_lora, LoraSettings, argv)
+    command.run_training_command(finetune_lora, LoraSettings, argv)
 
 
 if __name__ == "__main__":

@@ -7,18 +7,10 @@ from typing import ClassVar, Literal
 from pocketlm.checkpoint.model import save_model
 from pocketlm.cli import Arguments, option
 from pocketlm.modeling import Model, count_parameters
-from pocketlm.process import StopRequest
 from pocketlm.train import train
-from pocketlm.training.command import run_training_command
+from pocketlm.training import command, finetuning
 from pocketlm.training.config import FinetuneSettings
-from pocketlm.training.finetuning import (
-    SMALL_MODEL_PARAMETERS,
-    create_finetuning_task,
-    load_trainable_model,
-    prepare_finetuning,
-)
-from pocketlm.training.run import open_run
-from pocketlm.training.task import TrainingResult
+from pocketlm.training.run import TrainingResult, open_run
 
 
 @dataclass(frozen=True)
@@ -39,25 +31,28 @@ class SftSettings(FinetuneSettings):
 
 def resolve_optimizer(settings: SftSettings, model: Model) -> SftSettings:
     """Default to Muon for a small model, else to AdamW with a low `lr` that limits forgetting."""
-    is_small = count_parameters(model) < SMALL_MODEL_PARAMETERS
+    is_small = count_parameters(model) < finetuning.SMALL_MODEL_PARAMETERS
     optimizer = settings.optimizer or ("muon" if is_small else "adamw")
     lr = settings.lr or (0.4 if is_small else 0.05) / model.config.width
     return replace(settings, optimizer=optimizer, lr=lr)
 
 
-def finetune_sft(arguments: Arguments, stop_request: StopRequest | None = None) -> TrainingResult:
-    with open_run(SftSettings, arguments, stop_request) as run:
-        dataset, settings = prepare_finetuning(run)
+def finetune_sft(arguments: Arguments) -> TrainingResult:
+    with open_run(SftSettings, arguments) as run:
+        dataset, settings = finetuning.prepare_finetuning(run)
         checkpoint = dataset.checkpoint
-        model = load_trainable_model(checkpoint, run.device_config, settings.dropout)
+        model = finetuning.load_trainable_model(checkpoint, run.device_config, settings.dropout)
         settings = resolve_optimizer(settings, model)
         save = partial(save_model, model=model, tokenizer=checkpoint.tokenizer, parent=checkpoint)
-        task = create_finetuning_task("sft", model, dataset, settings, run.device_config, save)
-        return train(model, task, settings, run)
+        get_batches, validation_batches, prompt = finetuning.start_run(
+            run, settings, model, dataset
+        )
+        tokenizer = dataset.checkpoint.tokenizer
+        return train(model, tokenizer, run, get_batches, validation_batches, prompt, save)
 
 
 def main(argv: list[str] | None = None) -> None:
-    run_training_command(finetune_sft, SftSettings, argv)
+    command.run_training_command(finetune_sft, SftSettings, argv)
 
 
 if __name__ == "__main__":

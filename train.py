@@ -1,206 +1,253 @@
-"""Train a model to predict the next token. `train` is the loop that every training script uses."""
+"""Train a model to predict the next token. minimal.py shows the same algorithm in one file.
 
+`pretrain`, at the end, goes from the text to a model. `train` is the loop, to which the
+fine-tuning scripts pass their own batches and loss.
+
+Shapes:  B batch size   T sequence length   V vocabulary size
+"""
+
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from pocketlm import distributed
-from pocketlm.checkpoint.hub import RESUME_FILE
-from pocketlm.cli import Arguments
-from pocketlm.data.batch import Batch
-from pocketlm.device import set_seed
-from pocketlm.generation_config import GenerationConfig
+from pocketlm import distributed, sample
+from pocketlm.checkpoint.model import save_model
+from pocketlm.data.batch import IGNORE_INDEX, Batch, split_into_groups
+from pocketlm.data.pretraining import PretrainingData, get_training_starts, get_validation_windows
+from pocketlm.device import DeviceConfig, autocast, set_seed
 from pocketlm.modeling import Model
-from pocketlm.modeling.cuda_graphs import CUDAGraphFunction
-from pocketlm.modeling.fingerprint import is_reference_architecture
-from pocketlm.modeling.kernels import run_eagerly
-from pocketlm.process import StopRequest
-from pocketlm.progress import logger
-from pocketlm.sample import InferenceEngine, complete_prompts
-from pocketlm.storage import FileBusyError, read_tensors
-from pocketlm.training.acceleration import accelerate_model
-from pocketlm.training.actions import ActionScheduler
-from pocketlm.training.command import run_training_command
+from pocketlm.tokenization.tokenizer import Tokenizer
+from pocketlm.training import acceleration, command, losses, metrics, optim, presets
 from pocketlm.training.config import LoopSettings, TrainSettings
-from pocketlm.training.loss import compute_logits
-from pocketlm.training.metrics import MetricsLogger, check_finite
-from pocketlm.training.optimizer import Optimizer, get_lr
-from pocketlm.training.presets import create_train_settings, expand_config_file
-from pocketlm.training.pretraining import prepare_pretraining
-from pocketlm.training.run import Run, open_run
-from pocketlm.training.task import Task, TrainingResult
+from pocketlm.training.run import Run, TrainingResult, open_run
+
+LossFunction = Callable[[Tensor, Batch, Any], Tensor]  # as `compute_loss`
+DECAY_FRACTION = 0.7  # the linear schedule holds its peak, then decays over this fraction
 
 
-def train(model: Model, task: Task, settings: LoopSettings, run: Run[Any]) -> TrainingResult:
-    device, dtype, state = run.device_config.device, run.device_config.dtype, run.state
-    acceleration = accelerate_model(model, task, settings, run.device_config)
-    optimizer = Optimizer(model, settings, dtype)
-    # Under autocast, matrix products run in 16 bits, while the weights stay in float32.
-    mixed_precision: Any = partial(torch.autocast, device.type, dtype)
-    if dtype == torch.float32:
-        mixed_precision = nullcontext
+def get_batch(tokens: np.ndarray, starts: Sequence[int], length: int) -> Batch:
+    """Cut a window from `tokens` at each start. The target at each position is the next token."""
+    indices = np.add.outer(starts, np.arange(length + 1))  # (B, T + 1)
+    windows = torch.from_numpy(tokens.take(indices, mode="wrap").astype(np.int64))
+    return Batch(tokens=windows[:, :-1].contiguous(), targets=windows[:, 1:].contiguous())
+
+
+def compute_loss(logits: Tensor, batch: Batch, settings: LoopSettings) -> Tensor:
+    """Return the cross-entropy, -log P(target), summed over the targets of the batch."""
+    return losses.cross_entropy(logits, batch.targets, settings.label_smoothing).sum()
+
+
+def get_lr(step: int, settings: LoopSettings, elapsed_seconds: float = 0.0) -> float:
+    """Warm up linearly, then decay to `min_lr`. The first step is step 0."""
+    if step < settings.warmup:
+        return settings.lr * (step + 1) / settings.warmup
+    remaining = (settings.steps - step) / (settings.steps - settings.warmup)  # from 1 down to 0
+    if settings.minutes:
+        remaining = min(remaining, max(0.001, 1 - elapsed_seconds / (60 * settings.minutes)))
+    factors = {
+        "constant": 1.0,
+        "linear": min(1.0, remaining / DECAY_FRACTION),
+        "cosine": (1 - math.cos(math.pi * remaining)) / 2,
+    }
+    return settings.min_lr + (settings.lr - settings.min_lr) * factors[settings.schedule]
+
+
+def train_step(
+    model: Any,
+    optimizer: Any,
+    scaler: Any,
+    loss_function: LossFunction,
+    run: Run[Any],
+    batches: list[Batch],
+    term_count: Tensor,  # the targets in all of `batches`, by which the summed loss is divided
+    lr: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Update the weights once, and return the mean loss and the gradient's norm."""
+    step_loss = torch.zeros_like(lr)
+    for batch in batches:  # gradient accumulation: the sum equals one large batch's gradient
+        skip_all_reduce = distributed.get_world_size() > 1 and batch is not batches[-1]
+        with model.no_sync() if skip_all_reduce else nullcontext():
+            with autocast(run.device_config):  # matrix products in 16 bits, if that is faster
+                logits = model(batch.tokens, **batch.get_layout())  # (B, T, V)
+                loss = loss_function(logits, batch, run.settings) / term_count
+            del logits  # the largest tensor, which the backward pass does not need
+            scaler.scale(loss).backward()
+        step_loss += loss.detach()
+
+    scaler.unscale_(optimizer)  # clipping applies to the unscaled gradients
+    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), run.settings.clip or math.inf)
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_scale"]
+    scaler.step(optimizer)  # optimizer.step(), unless a float16 gradient has overflowed
+    scaler.update()
+    model.zero_grad()
+    return step_loss, grad_norm
+
+
+@torch.no_grad()
+def evaluate(
+    model: Model, batches: Iterable[Batch], tokenizer: Tokenizer, device_config: DeviceConfig
+) -> dict[str, float]:
+    """Return the metrics, all of which are logged. Each process passes its shard of the batches."""
+    batch_losses, token_count, byte_count = [], 0, 0
+    for batch in batches:
+        targets = batch.targets[batch.targets != IGNORE_INDEX].numpy()
+        token_count += len(targets)
+        byte_count += int(tokenizer.byte_counts[targets].sum())
+        batch = batch.to(device_config.device)
+        with autocast(device_config):
+            logits = model(batch.tokens, **batch.get_layout())  # (B, T, V)
+            batch_losses.append(losses.cross_entropy(logits, batch.targets).sum())
+    local_sums = sum(map(float, batch_losses)), token_count, byte_count
+    loss_sum, total_tokens, total_bytes = distributed.all_reduce_sum(*local_sums)
+    return {
+        "loss": loss_sum / total_tokens,
+        "perplexity": math.exp(min(loss_sum / total_tokens, 700)),
+        "bits_per_byte": loss_sum / math.log(2) / max(total_bytes, 1),  # tokenizer-independent
+        "tokens": int(total_tokens),
+    }
+
+
+def save_checkpoint(
+    model: Model, optimizer: Any, scaler: Any, export: Callable[[Path], None], run: Run[Any]
+) -> None:
+    """Save all that a step changes. `export` writes the model alone, if it is the best so far."""
+    tensors = optim.get_trained_tensors(model) | optim.flatten_state(optimizer, model)
+    run.save(tensors, scaler.state_dict(), export)
+
+
+def load_checkpoint(model: Model, optimizer: Any, scaler: Any, run: Run[Any]) -> None:
+    tensors = run.read_tensors()
+    for name, tensor in optim.get_trained_tensors(model).items():
+        tensor.detach().copy_(tensors.pop(name))
+    optim.restore_state(optimizer, model, tensors)
+    scaler.load_state_dict(run.scaler_state or scaler.state_dict())
+
+
+def train(
+    model: Model,
+    tokenizer: Tokenizer,
+    run: Run[Any],  # the settings, the directory and the progress
+    get_batches: Callable[[int], list[Batch]],  # step -> this process's micro-batches
+    validation_batches: list[Batch],
+    preview_prompt: list[int],  # continued at each evaluation
+    export: Callable[[Path], None],
+    loss_function: LossFunction = compute_loss,
+    evaluate_function: Callable[..., dict[str, float]] = evaluate,
+) -> TrainingResult:
+    settings, device_config, device = run.settings, run.device_config, run.device_config.device
+    use_compile, use_cuda_graph = acceleration.install_kernels(model, run, get_batches(0))
+    groups = optim.group_parameters(model, settings, device_config.dtype)
+    optimizer = optim.MuonAdamW(groups, lr=settings.lr, betas=(settings.beta1, settings.beta2))
     # Small gradients underflow in float16, so the loss is scaled up. bfloat16 needs no scaling.
     # The scale starts low and grows, because a step whose gradients overflow is skipped.
-    scaler: Any = torch.amp.GradScaler(
-        device.type, 2**10, growth_interval=200, enabled=dtype == torch.float16
-    )
-    run.start(settings, task.name)
-    restore_checkpoint(model, optimizer, scaler, run)
-    save = partial(save_checkpoint, model, optimizer, scaler, task, run)
+    is_float16 = device_config.dtype == torch.float16
+    scaler = torch.amp.GradScaler(device.type, 2**10, growth_interval=200, enabled=is_float16)
+    if run.step:
+        load_checkpoint(model, optimizer, scaler, run)
+    save = partial(save_checkpoint, model, optimizer, scaler, export, run)
 
-    compute_losses = task.compute_losses
-    if acceleration.use_compile:
-        dynamic = None if task.has_fixed_shapes else True  # or new lengths would recompile
-        for block in model.get_blocks():  # all blocks share one compiled graph
-            block.compile(dynamic=dynamic)
-        compute_losses = torch.compile(compute_losses, dynamic=dynamic)
-    ddp_model: Any = model
-    if (world_size := distributed.get_world_size()) > 1:  # averages gradients over the processes
-        ddp_model = DistributedDataParallel(
-            model,
-            broadcast_buffers=False,
-            find_unused_parameters=not is_reference_architecture(model.config),
-        )
-
-    def train_step(batches: list[Batch], term_count: Tensor, lr: Tensor) -> tuple[Tensor, Tensor]:
-        step_loss = torch.zeros((), device=device)
-        for batch in batches:  # gradient accumulation: the sum equals one large batch's gradient
-            skip_all_reduce = world_size > 1 and batch is not batches[-1]
-            with ddp_model.no_sync() if skip_all_reduce else nullcontext():
-                with mixed_precision():
-                    logits = compute_logits(ddp_model, batch)  # (B, T, V)
-                    loss = compute_losses(logits, batch).sum() / term_count
-                del logits  # the largest tensor, which the backward pass does not need
-                scaler.scale(loss).backward()
-            step_loss += loss.detach()
-            if skip_all_reduce and run.stop_request.signal_number and batch is batches[0]:
-                save()  # torchrun kills a worker 30 s after a signal, perhaps before this step ends
-
-        scaler.unscale_(optimizer)  # clipping applies to the unscaled gradients
-        grad_norm = nn.utils.clip_grad_norm_(optimizer.weights.values(), settings.clip or math.inf)
-        scaler.step(optimizer, lr)
-        scaler.update()
-        model.zero_grad()
-        return step_loss, grad_norm
-
-    run_step: Callable[..., tuple[Tensor, Tensor]] = train_step
-    if acceleration.use_cuda_graph:  # replays the step's kernels without Python's overhead
-        run_step = CUDAGraphFunction(train_step, device)
+    if use_compile:
+        loss_function = acceleration.compile_blocks_and_loss(model, loss_function, settings)
+    parallel_model: nn.Module = model
+    if (world_size := distributed.get_world_size()) > 1:  # DDP averages the processes' gradients
+        parallel_model = acceleration.wrap_in_ddp(model, run, save)
+    run_step = partial(train_step, parallel_model, optimizer, scaler, loss_function, run)
+    if use_cuda_graph:  # which replays the step's kernels without Python's overhead
+        run_step = acceleration.capture_step(run_step, optimizer, device)
 
     model.train()
-    scheduler = ActionScheduler(run, settings, task)
-    with MetricsLogger(run, settings, acceleration.flops_per_token) as metrics:
-        while True:
-            actions = scheduler.poll(metrics.get_seconds_per_token())
-            if actions.evaluate or actions.save:
-                with metrics.pause_timer():
-                    weight_norm = nn.utils.get_total_norm(optimizer.weights.values())
-                    check_finite(float(weight_norm), state.step, settings)
-                    if actions.evaluate:
-                        with run_eagerly(acceleration.use_compile):
-                            evaluate_and_log(model, task, settings, run, metrics)
-                        state.finished = actions.is_last_step or state.should_stop_early(settings)
-                    if actions.save:
-                        save()
-            if state.finished or actions.is_interrupted:
+    with metrics.MetricsLogger(run, model, validation_batches) as log:
+        for step in itertools.count(run.step):  # the number of completed steps
+            run.update_progress(step, log.estimate_evaluation_seconds())
+            is_last_step = step >= settings.steps or run.is_timed_out
+            is_due = step % settings.eval_every == 0 and step > run.evaluated_step
+            should_evaluate = (is_due or is_last_step) and not run.is_interrupted
+            if should_evaluate:
+                with log.pause_timer(), acceleration.run_eagerly(use_compile):
+                    model.eval()  # disables dropout
+                    scores = evaluate_function(model, validation_batches, tokenizer, device_config)
+                    log.log_evaluation(step, scores)
+                    if step and distributed.is_main_process():
+                        log.log_sample(sample.generate_preview(model, tokenizer, preview_prompt))
+                    model.train()
+                run.record_evaluation(scores["loss"])
+                run.finished = is_last_step or 0 < settings.patience <= run.evaluations_since_best
+
+            is_periodic = settings.save_every > 0 and step % settings.save_every == 0
+            should_save = is_periodic or run.has_save_interval_elapsed or run.is_interrupted
+            if should_evaluate or (should_save and step > run.saved_step):
+                with log.pause_timer():
+                    save()
+            if run.finished or run.is_interrupted:
                 break
 
             # Batches and dropout masks depend only on the step, so resuming is exact.
-            set_seed(hash((settings.seed, state.step, distributed.get_rank())), device)
-            batches = task.get_batches(state.step)
+            set_seed(hash((settings.seed, step, distributed.get_rank())), device)
+            batches = get_batches(step)
             # DDP averages the gradients, so each process divides by the mean count of loss terms.
             [term_count] = distributed.all_reduce_sum(sum(b.count_loss_terms() for b in batches))
-            lr = get_lr(state.step, settings, state.seconds)
+            lr = get_lr(step, settings, run.seconds)
             loss, grad_norm = run_step(  # a CUDA graph needs its scalars as tensors
                 [batch.to(device) for batch in batches],
                 torch.full((), term_count / world_size, device=device),
                 torch.full((), lr, device=device),
             )
-            state.step += 1
-            token_count = sum(batch.tokens.numel() for batch in batches)
-            metrics.log_step(state.step, lr, loss, grad_norm, token_count)
-        metrics.plot_losses()
-    return run.finish(settings, task.sample_flags, metrics.rows)
+            log.log_step(step + 1, lr, loss, grad_norm, sum(b.tokens.numel() for b in batches))
+        log.plot_losses()
+    return run.finish(log.rows)
 
 
-def evaluate_and_log(
-    model: Model, task: Task, settings: LoopSettings, run: Run[Any], metrics: MetricsLogger
-) -> None:
-    model.eval()  # disables dropout
-    scores, preview = task.evaluate(task.validation_batches), ""
-    check_finite(scores["loss"], run.state.step, settings)
-    if distributed.is_main_process() and run.state.step:
-        engine = InferenceEngine(model, task.tokenizer)
-        config = GenerationConfig(max_new_tokens=24, temperature=0 if task.is_pretrained else 0.8)
-        [completion] = complete_prompts(engine, [task.preview_prompt], config)
-        preview = task.tokenizer.decode(task.preview_prompt)[-100:] + completion.text
-    metrics.log_evaluation(run.state.step, scores, preview)
-    run.state.record_evaluation(scores["loss"])
-    model.train()
+def pretrain(arguments: dict[str, Any]) -> TrainingResult:
+    with open_run(TrainSettings, presets.expand_config_file(arguments)) as run:
+        # 1. The text. Its size and its alphabet determine the defaults.
+        corpus = PretrainingData(run.settings)
+        statistics = corpus.compute_statistics()
+        checkpoint = presets.open_initial_checkpoint(run)  # with --init-from or --resume
+        settings = presets.resolve_settings(run, statistics, checkpoint)
 
+        # 2. The tokenizer, which is learned from the text unless a model provides one.
+        if checkpoint:
+            tokenizer = checkpoint.tokenizer
+        elif settings.tokenizer in ("bpe", "char"):
+            tokenizer = corpus.train_tokenizer(settings)
+        else:
+            tokenizer = presets.load_named_tokenizer(settings.tokenizer)
 
-def get_training_tensors(model: Model, optimizer: Optimizer) -> dict[str, Tensor]:
-    """Return everything that a step changes: weights, optimizer state, and any buffers."""
-    weights = {f"weight.{name}": weight for name, weight in optimizer.weights.items()}
-    buffers = (
-        {} if is_reference_architecture(model.config) else dict(model.named_buffers())
-    )  # added by an edit
-    return weights | optimizer.state | {f"buffer.{name}": b for name, b in buffers.items()}
+        # 3. The tokens: two arrays of ids, mapped from disk as they may exceed the memory.
+        training_tokens, validation_tokens = corpus.tokenize(tokenizer)
 
+        # 4. The model: a GPT or a Llama with random weights, or with the checkpoint's.
+        model = presets.create_model(settings, tokenizer, checkpoint, run.device_config)
 
-def save_checkpoint(
-    model: Model, optimizer: Optimizer, scaler: Any, task: Task, run: Run[Any]
-) -> None:
-    """Save the best model so far, and the latest training state."""
-    state = run.state
-    if not distributed.is_main_process():
-        return
-    try:
-        if state.best_step in (0, state.step) and state.step:  # 0 before the first evaluation
-            task.save_model(run.directory)
-        run.saved_best = state.best_loss, state.best_step
-        if run.settings.keep_checkpoints and state.step:
-            (step_directory := run.directory / f"step-{state.step}").mkdir(exist_ok=True)
-            task.save_model(step_directory)
-        # At step 0, the seed determines all tensors.
-        tensors = get_training_tensors(model, optimizer) if state.step else {}
-        run.save_state(tensors, scaler.state_dict())
-    except FileBusyError as error:
-        if state.finished or run.stop_request.signal_number:
-            raise
-        logger.warning(f"Skipped a checkpoint: {error}")
-        state.best_loss, state.best_step = run.saved_best  # unsaved weights cannot be the best
+        # 5. The batches, and the loop.
+        settings = presets.start_run(run, settings, model, corpus)
 
+        def get_batches(step: int) -> list[Batch]:
+            starts, length = get_training_starts(
+                step, len(training_tokens), settings, statistics.is_too_short
+            )
+            groups = split_into_groups(starts, settings.batch_size)
+            return [get_batch(training_tokens, group, length) for group in groups]
 
-def restore_checkpoint(model: Model, optimizer: Optimizer, scaler: Any, run: Run[Any]) -> None:
-    tensors = get_training_tensors(model, optimizer) if run.state.step else {}
-    if run.stored and run.state.step:
-        for name, tensor in read_tensors(run.stored.directory / RESUME_FILE):
-            tensors[name].detach().copy_(tensor)
-        if run.stored.scaler:
-            scaler.load_state_dict(run.stored.scaler)
-        logger.info(f"Resuming {run.stored.directory} after step {run.state.step}")
-    if distributed.is_main_process():  # from here on, the run can be resumed
-        run.save_state(tensors, scaler.state_dict())
-
-
-def pretrain(arguments: Arguments, stop_request: StopRequest | None = None) -> TrainingResult:
-    if not arguments.get("resume"):
-        arguments = expand_config_file(arguments)
-    with open_run(TrainSettings, arguments, stop_request, create_train_settings) as run:
-        # Train or load the tokenizer, tokenize the corpus, and build or load the model.
-        model, task, settings = prepare_pretraining(run)
-        return train(model, task, settings, run)
+        held_out = validation_tokens if len(validation_tokens) else training_tokens
+        windows = get_validation_windows(len(held_out), settings)
+        validation_batches = [get_batch(held_out, starts, length) for starts, length in windows]
+        prompt = tokenizer.bos_token_ids + tokenizer.encode(statistics.prompt or "\n")
+        export = partial(save_model, model=model, tokenizer=tokenizer, parent=checkpoint)
+        return train(model, tokenizer, run, get_batches, validation_batches, prompt, export)
 
 
 def main(argv: list[str] | None = None) -> None:
-    run_training_command(pretrain, TrainSettings, argv)
+    command.run_training_command(pretrain, TrainSettings, argv, presets.get_help_defaults())
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
+    "Completion",
     "LanguageModel",
     "TrainingResult",
     "UserError",
@@ -35,6 +36,7 @@ if IS_CLONE and any(map(is_shadowed, ("gpt", "llama", *SCRIPTS))):
 
 if TYPE_CHECKING:
     from pocketlm.api import (
+        Completion,
         LanguageModel,
         TrainingResult,
         UserError,

@@ -1,11 +1,14 @@
 """The Python API. Its keywords are the scripts' flags, and it runs the scripts' own functions."""
 
+from __future__ import annotations
+
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -13,12 +16,12 @@ from torch import Tensor
 from pocketlm import evaluate, export, finetune_dpo, finetune_lora, finetune_sft, sample, train
 from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.checkpoint.model import load_for_inference
-from pocketlm.cli import LATEST, Arguments, parse_keywords
+from pocketlm.cli import LATEST, Arguments, check_keywords, get_flag_fields, parse_keywords
 from pocketlm.data.columns import Columns, RecordError
 from pocketlm.data.conversations import parse_messages
 from pocketlm.data.corpus import Corpus
 from pocketlm.data.files import find_text_files
-from pocketlm.device import should_compile
+from pocketlm.engine import InferenceEngine
 from pocketlm.errors import UserError, translate_errors
 from pocketlm.generation_config import (
     GenerateSettings,
@@ -26,15 +29,26 @@ from pocketlm.generation_config import (
     LoadSettings,
     create_generation_config,
 )
-from pocketlm.modeling.kernels import has_hooks
+from pocketlm.modeling import Model
+from pocketlm.sample import Completion
 from pocketlm.tokenization.bpe import END_OF_TEXT
 from pocketlm.tokenization.chat_template import Prompt, PromptEncoder
-from pocketlm.tokenization.messages import Message, Tool, parse_response
+from pocketlm.tokenization.messages import Message, Tool, dump_json, parse_response
 from pocketlm.training.config import TrainSettings
 from pocketlm.training.finetuning import describe_examples
-from pocketlm.training.task import TrainingResult
+from pocketlm.training.losses import score_tokens
+from pocketlm.training.run import TrainingResult
 
-__all__ = ["TrainingResult", "UserError"]
+if TYPE_CHECKING:
+    from pocketlm import keywords as types  # a stub, from which editors complete the keywords
+
+__all__ = ["Completion", "TrainingResult", "UserError"]
+MEMORY_KEYWORDS = {
+    "texts": "data",
+    "records": "data",
+    "val_texts": "val_data",
+    "val_records": "val_data",
+}
 FINETUNING_METHODS = {
     "lora": (finetune_lora.LoraSettings, finetune_lora.finetune_lora),
     "sft": (finetune_sft.SftSettings, finetune_sft.finetune_sft),
@@ -44,20 +58,43 @@ training_lock = threading.RLock()  # a run seeds torch's global generator, so ru
 
 
 @contextmanager
-def parse_call(settings_class: Any, keywords: dict[str, Any]) -> Iterator[Arguments]:
-    """Validate `keywords`, and run the block with the errors and the grad mode of a script."""
+def parse_call(settings_class: Any, given: Any) -> Iterator[Arguments]:
+    """Validate the keywords, and run the block with the errors and the grad mode of a script."""
+    names = get_flag_fields(settings_class).keys()
+    check_keywords(
+        given, [*names, *(key for key, flag in MEMORY_KEYWORDS.items() if flag in names)]
+    )
+    keywords = {name: value for name, value in given.items() if value is not None}
     if isinstance(keywords.get("resume"), bool):
         keywords["resume"] = LATEST if keywords["resume"] else None
     with translate_errors(settings_class.memory_advice), torch.inference_mode(False):
-        yield parse_keywords(settings_class, keywords)
+        with tempfile.TemporaryDirectory() as directory:
+            # Data from memory passes through a file, so that it is read by the same rules.
+            for name in sorted(keywords.keys() & MEMORY_KEYWORDS.keys()):
+                if MEMORY_KEYWORDS[name] in keywords:
+                    raise UserError(
+                        f"{name} replaces {MEMORY_KEYWORDS[name]}; give only one source"
+                    )
+                path = Path(directory, f"{name}.jsonl")
+                write_items(path, name, keywords.pop(name))
+                keywords[MEMORY_KEYWORDS[name]] = path
+            yield parse_keywords(settings_class, keywords)
 
 
-def check_keywords(keywords: dict[str, Any], *allowed_names: str) -> None:
-    if unknown := [name for name in keywords if name not in allowed_names]:
-        raise UserError(f"{unknown[0]} has no effect here; give only {', '.join(allowed_names)}")
+def write_items(path: Path, name: str, items: Any) -> None:
+    item_type = str if name.endswith("texts") else dict | list
+    with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+        try:
+            for item in [None] if isinstance(items, str | dict) else items:
+                if not isinstance(item, item_type):
+                    raise TypeError(f"it holds {item or items!r:.40}")
+                print(dump_json({"text": item} if item_type is str else item), file=file)
+        except TypeError as error:
+            expected = "strings" if item_type is str else "dicts of JSON values"
+            raise UserError(f"{name} must be a list of {expected} ({error})") from None
 
 
-def train_model(**keywords: Any) -> TrainingResult:
+def train_model(**keywords: Unpack[types.Train]) -> TrainingResult:
     """Run train.py."""
     with parse_call(TrainSettings, keywords) as arguments, training_lock:
         return train.pretrain(arguments)
@@ -65,11 +102,11 @@ def train_model(**keywords: Any) -> TrainingResult:
 
 @overload
 def finetune_model(
-    method: str = ..., *, dry_run: Literal[True], **keywords: Any
+    method: str = ..., *, dry_run: Literal[True], **keywords: Unpack[types.Finetune]
 ) -> list[dict[str, Any]]: ...
 @overload
 def finetune_model(
-    method: str = ..., *, dry_run: Literal[False] = ..., **keywords: Any
+    method: str = ..., *, dry_run: Literal[False] = ..., **keywords: Unpack[types.Finetune]
 ) -> TrainingResult: ...
 def finetune_model(method: str = "lora", *, dry_run: bool = False, **keywords: Any) -> Any:
     """Run finetune_lora.py, finetune_sft.py or finetune_dpo.py. A dry run returns the examples."""
@@ -83,25 +120,32 @@ def finetune_model(method: str = "lora", *, dry_run: bool = False, **keywords: A
             return finetune(arguments)
 
 
-def evaluate_model(**keywords: Any) -> dict[str, Any]:
-    """Run evaluate.py, and return what --json prints."""
+def evaluate_model(
+    *, ckpt: str | Path | LanguageModel = LATEST, **keywords: Unpack[types.Evaluate]
+) -> dict[str, Any]:
+    """Run evaluate.py, and return what --json prints. `ckpt` may be a loaded model."""
+    if not isinstance(ckpt, LanguageModel):
+        with parse_call(evaluate.EvaluateSettings, {"ckpt": ckpt, **keywords}) as arguments:
+            return evaluate.evaluate(evaluate.EvaluateSettings(**arguments))
+    if fixed := sorted(keywords.keys() & {"device", "dtype", "quantize"}):
+        raise UserError(f"a loaded model has its own {fixed[0]}; pass that to load_model instead")
     with parse_call(evaluate.EvaluateSettings, keywords) as arguments:
-        return evaluate.evaluate(evaluate.EvaluateSettings(**arguments))
+        loaded = ckpt._model, ckpt.tokenizer, ckpt._device_config
+        return evaluate.evaluate(evaluate.EvaluateSettings(**arguments), loaded)
 
 
-def export_model(**keywords: Any) -> Path:
+def export_model(**keywords: Unpack[types.Export]) -> Path:
     """Run export.py, and return the path that it wrote."""
     with parse_call(export.ExportSettings, keywords) as arguments:
         return export.export(export.ExportSettings(**arguments))
 
 
 def read_documents(
-    data: str | Path | Sequence[str | Path], **keywords: Any
+    data: str | Path | Sequence[str | Path], **keywords: Unpack[types.Read]
 ) -> Iterator[tuple[Path, str]]:
     """Yield (file, text) for each document that `train_model` would read from `data`."""
-    arguments = parse_keywords(TrainSettings, keywords | {"data": data})
-    check_keywords(keywords, "encoding", "clean", "columns")
-    settings = TrainSettings(**arguments)
+    check_keywords(keywords, ["encoding", "clean", "columns"])
+    settings = TrainSettings(**parse_keywords(TrainSettings, {"data": data, **keywords}))
     columns = Columns(settings.columns)
     with translate_errors(settings.memory_advice):
         for path in find_text_files(settings.data, settings.encoding, columns):
@@ -109,11 +153,11 @@ def read_documents(
             yield from ((path, text) for text in "".join(segments).split(END_OF_TEXT)[1:])
 
 
-def load_model(ckpt: str | Path = LATEST, **keywords: Any) -> "LanguageModel":
-    """Load a run, an adapter, a model directory or a Hub model for generation."""
+def load_model(ckpt: str | Path = LATEST, **keywords: Unpack[types.Load]) -> LanguageModel:
+    """Load a run, an adapter, a model directory or a Hub model."""
+    check_keywords(keywords, ["device", "dtype", "quantize", "compile"])
     ckpt = ckpt.absolute() if isinstance(ckpt, Path) else ckpt
-    with parse_call(LoadSettings, keywords | {"ckpt": ckpt}) as arguments:
-        check_keywords(keywords, "device", "dtype", "quantize", "compile")
+    with parse_call(LoadSettings, {"ckpt": ckpt, **keywords}) as arguments:
         return LanguageModel(LoadSettings(**arguments))
 
 
@@ -121,27 +165,37 @@ class LanguageModel:
     """A loaded model. Its methods take sample.py's sampling flags as keywords."""
 
     def __init__(self, settings: LoadSettings) -> None:
-        checkpoint = open_checkpoint(settings.ckpt)
-        self.module, device_config = load_for_inference(
-            checkpoint,
-            settings.device,
-            settings.dtype,
-            settings.quantize,
-            for_decoding=True,
-            for_compile=settings.compile,
-        )
-        self.tokenizer = checkpoint.tokenizer
-        self._compile = should_compile(settings.compile, device_config.device)
-        self._sampling_defaults = checkpoint.get_sampling_defaults()
-        self._encoder = PromptEncoder(self.tokenizer, self.module.config.context)
-        self._idle_engines: list[sample.InferenceEngine] = []
+        self._settings, self._checkpoint = settings, open_checkpoint(settings.ckpt)
+        self._load(settings.dtype, for_decoding=True)
+        self.config, self.tokenizer = self._model.config, self._checkpoint.tokenizer
+        self._encoder = PromptEncoder(self.tokenizer, self.config.context)
+        self._is_exposed = False  # whether the caller has the module, and may change it
         self._lock = threading.Lock()
 
+    def _load(self, dtype: str, for_decoding: bool) -> None:
+        settings, checkpoint = self._settings, self._checkpoint
+        self._idle_engines: list[InferenceEngine] = []
+        self._model, self._device_config = load_for_inference(
+            checkpoint, settings.device, dtype, settings.quantize, for_decoding, settings.compile
+        )
+
+    @property
+    def module(self) -> Model:
+        """The GPT or Llama, plain and differentiable. Generation uses its weights from now on."""
+        settings = self._settings
+        with self._lock, translate_errors(settings.memory_advice), torch.inference_mode(False):
+            # Packed weights have no gradient, and 16 bits would round small updates away.
+            if not (self._is_exposed or settings.quantize):
+                self._load("float32" if settings.dtype == "auto" else settings.dtype, False)
+            self._is_exposed = True
+        return self._model
+
     def _parse_keywords(
-        self, keywords: dict[str, Any]
+        self, keywords: Any, *other_names: str
     ) -> tuple[GenerationConfig, GenerateSettings]:
+        check_keywords(keywords, [*get_flag_fields(GenerationConfig), "seed", *other_names])
         arguments = parse_keywords(GenerateSettings, keywords)
-        config = create_generation_config(self._sampling_defaults | arguments)
+        config = create_generation_config(self._checkpoint.get_sampling_defaults() | arguments)
         return config, GenerateSettings(**arguments)
 
     def _encode(
@@ -150,64 +204,105 @@ class LanguageModel:
         return self._encoder.encode(normalize_prompt(prompt), config, normalize_tools(tools))
 
     @contextmanager
-    def _acquire_engine(self, seed: int | None, is_chat: bool) -> Iterator[sample.InferenceEngine]:
-        """Each call in progress has its own engine. Only a chat reuses cached keys and values:
-        other calls, and any forward hooks, see the whole prompt pass through the current model."""
-        is_reusable = not has_hooks(self.module)
+    def _acquire_engine(self, seed: int | None, is_chat: bool) -> Iterator[InferenceEngine]:
+        """Each call in progress has its own engine. Only a chat reuses cached keys and values,
+        and only while the weights cannot have changed."""
         with self._lock:
-            idle = self._idle_engines.pop() if self._idle_engines and is_reusable else None
-        engine = idle or sample.InferenceEngine(self.module, self.tokenizer, self._compile)
+            idle = self._idle_engines.pop() if self._idle_engines and not self._is_exposed else None
+        engine = idle or sample.create_engine(self._model, self.tokenizer, self._settings.compile)
         engine.set_seed(seed)
         if not is_chat:
             engine.cache.lengths = [0] * len(engine.cache.lengths)
         with translate_errors(LoadSettings.memory_advice):
             yield engine
-        if is_reusable:
+        if not self._is_exposed:
             self._idle_engines.append(engine)
 
-    @overload
-    def generate(self, prompt: str, **keywords: Any) -> str: ...
-    @overload
-    def generate(self, prompt: Sequence[Prompt], **keywords: Any) -> list[str]: ...
-    def generate(self, prompt: str | Sequence[Prompt], **keywords: Any) -> str | list[str]:
-        """Return the continuation of a text, or of each text or conversation in a list."""
-        config, settings = self._parse_keywords(keywords)
-        prompts: Sequence[Any] = prompt if isinstance(prompt, list | tuple) else [prompt]
+    def _complete(self, prompt: Any, keywords: Any, *other_names: str) -> list[Completion]:
+        config, settings = self._parse_keywords(keywords, "batch_size", *other_names)
+        prompts = [prompt] if is_single_prompt(prompt) else prompt
+        prompts = [item for item in prompts for _ in range(settings.num_samples)]
         encoded = [self._encode(item, config) for item in prompts]
         with self._acquire_engine(settings.seed, is_chat=False) as engine:
             completions = sample.complete_prompts(engine, encoded, config, settings.batch_size)
-        texts = [
-            completion.text if isinstance(item, str) else completion.text.removeprefix(" ")
-            for item, completion in zip(prompts, completions, strict=True)
-        ]
-        return texts[0] if isinstance(prompt, str) else texts
+        for item, completion in zip(prompts, completions, strict=True):
+            if not isinstance(item, str):  # an answer's first token may include a space
+                completion.text = completion.text.removeprefix(" ")
+        return completions
 
-    def stream(self, prompt: Prompt, **keywords: Any) -> Iterator[str]:
+    def complete(
+        self, prompt: Prompt | Sequence[Prompt], **keywords: Unpack[types.Complete]
+    ) -> list[Completion]:
+        """Return `num_samples` completions of each prompt, with ids and log-probabilities."""
+        completions = self._complete(prompt, keywords, "num_samples")
+        pairs = [(c.prompt_token_ids, c.token_ids) for c in completions]
+        for completion, scores in zip(completions, self._score(pairs), strict=True):
+            completion.log_probabilities = scores
+        return completions
+
+    @overload
+    def generate(self, prompt: Prompt, **keywords: Unpack[types.Generate]) -> str: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], **keywords: Unpack[types.Generate]
+    ) -> list[str]: ...
+    def generate(self, prompt: Any, **keywords: Any) -> str | list[str]:
+        """Return the continuation of a text or a conversation, or of each one in a list."""
+        texts = [completion.text for completion in self._complete(prompt, keywords)]
+        return texts[0] if is_single_prompt(prompt) else texts
+
+    def stream(self, prompt: Prompt, **keywords: Unpack[types.Generate]) -> Iterator[str]:
         """Yield the continuation of a text, or the answer to a list of messages, in pieces."""
-        config, settings = self._parse_keywords(keywords)
-        ids, is_chat = self._encode(prompt, config), not isinstance(prompt, str)
+        config, settings = self._parse_keywords(keywords, "batch_size")
+        completion, is_chat = Completion(self._encode(prompt, config)), not isinstance(prompt, str)
 
         def generate_pieces() -> Iterator[str]:  # nested, so that the call itself validates
             with self._acquire_engine(settings.seed, is_chat) as engine:
-                pieces = sample.stream_text(engine, [ids], config, is_answer=is_chat)
+                pieces = sample.stream_text(engine, [completion], config, is_chat)
                 yield from (text for _, text in pieces if text)
 
         return generate_pieces()
 
     def chat(
-        self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, **keywords: Any
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        **keywords: Unpack[types.Generate],
     ) -> Message:
         """Return the assistant's message, with any `tool_calls` and `reasoning_content`."""
         if isinstance(messages, str):
             raise UserError('messages is a string; pass [{"role": "user", "content": "..."}]')
-        config, settings = self._parse_keywords(keywords)
-        ids = self._encode(messages, config, tools)
+        config, settings = self._parse_keywords(keywords, "batch_size")
+        completion = Completion(self._encode(messages, config, tools))
         with self._acquire_engine(settings.seed, is_chat=True) as engine:
-            [completion] = sample.complete_prompts(engine, [ids], config)
+            list(sample.stream_text(engine, [completion], config, is_chat=True))
         return parse_response(completion.text, config.thinking, has_tools=bool(tools))
 
+    def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[list[float]]:
+        with translate_errors(LoadSettings.memory_advice):
+            return score_tokens(self._model, pairs, self._device_config)
+
+    def score(self, prompt: Prompt, continuation: str) -> float:
+        """Return the summed log-probability of the tokens of `continuation` after `prompt`."""
+        if not isinstance(continuation, str):
+            raise UserError(f"continuation is {continuation!r:.40}; pass a string")
+        prompt_ids = self._encode(prompt, GenerationConfig(max_new_tokens=1))
+        # SentencePiece would start a separate text with a space, so the two are encoded together.
+        text = prompt if isinstance(prompt, str) else "\n"
+        text_ids, all_ids = (self.tokenizer.encode(t, True) for t in (text, text + continuation))
+        is_prefix = all_ids[: len(text_ids)] == text_ids
+        ids = all_ids[len(text_ids) :] if is_prefix else self.tokenizer.encode(continuation, True)
+        return sum(self._score([(prompt_ids, ids)])[0], 0.0)
+
+    def save(self, path: str | Path) -> Path:
+        """Write the current weights as a new model directory, as export.py does."""
+        with translate_errors(export.ExportSettings.memory_advice):
+            directory = export.prepare_output_path(str(path))
+            export.export_directory(directory, self.module, self._checkpoint)
+        return directory
+
     def count_tokens(self, prompt: Prompt, tools: Sequence[Tool] | None = None) -> int:
-        """Return the length of a prompt, to compare with `module.config.context`."""
+        """Return the length of a prompt, to compare with `config.context`."""
         prompt, tokenizer = normalize_prompt(prompt), self.tokenizer
         if isinstance(prompt, str):
             return len(tokenizer.bos_token_ids + tokenizer.encode(prompt, allow_special=True))
@@ -216,10 +311,10 @@ class LanguageModel:
     @torch.no_grad()
     def get_attention_weights(self, text: str) -> Tensor:
         """Return the attention probabilities (layers, H, T, T), with one row per query."""
-        ids, context = self._encode(text, GenerationConfig()), self.module.config.context
+        ids, context = self._encode(text, GenerationConfig()), self.config.context
         if len(ids) > context:
             raise UserError(f"the text has {len(ids):,} tokens; shorten it to {context:,}")
-        tokens = torch.tensor([ids], device=self.module.get_input_embedding().weight.device)
+        tokens = torch.tensor([ids], device=self._model.get_input_embedding().weight.device)
         weights, thread = [], threading.current_thread()
 
         def record_weights(
@@ -231,11 +326,11 @@ class LanguageModel:
             return kernel(query, key, value, *args, **options)
 
         with self._lock:
-            layers: list[Any] = [m for m in self.module.modules() if hasattr(m, "attention_kernel")]
+            layers: list[Any] = [m for m in self._model.modules() if hasattr(m, "attention_kernel")]
             for layer in layers:
                 layer.attention_kernel = partial(record_weights, layer.attention_kernel)
             try:
-                self.module(tokens, predict_at=slice(-1, None))
+                self._model(tokens, predict_at=slice(-1, None))
             finally:
                 for layer in layers:
                     layer.attention_kernel = layer.attention_kernel.args[0]
@@ -244,6 +339,11 @@ class LanguageModel:
                 "the edited attention does not call its `attention_kernel`; use a forward hook"
             )
         return torch.stack(weights)
+
+
+def is_single_prompt(prompt: Any) -> bool:
+    """A list is one conversation if it holds messages, and otherwise several prompts."""
+    return not isinstance(prompt, list | tuple) or any(isinstance(item, dict) for item in prompt)
 
 
 def normalize_prompt(prompt: Any) -> Prompt:

@@ -3,10 +3,13 @@
 import os
 import shutil
 import sys
+import sysconfig
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -42,6 +45,7 @@ def select_device_config(device_name: str, dtype_name: str) -> DeviceConfig:
 
 
 def select_device(name: str) -> torch.device:
+    name = os.environ.get("POCKETLM_DEVICE", name) if name == "auto" else name
     available = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     # torch.distributed has no backend for Apple GPUs.
     if torch.backends.mps.is_available() and "WORLD_SIZE" not in os.environ:
@@ -63,23 +67,13 @@ def select_device(name: str) -> torch.device:
 
 def find_cuda_error(device: torch.device) -> str | None:
     """Return why this build of torch cannot use `device`, which `device_count` still counts."""
-    remedy = "install a torch build for {} CUDA from https://pytorch.org/get-started/"
-    if not torch.cuda.is_available():
-        cause = f"the NVIDIA driver cannot run CUDA {torch.version.cuda}"
-        return f"{cause}; update it, or {remedy.format('an older')}"
-    major, minor = torch.cuda.get_device_capability(device)
-    is_gpu_newer = False
-    for architecture in torch.cuda.get_arch_list():  # such as sm_86, sm_90a and compute_120
-        kind, _, version = architecture.rstrip("af").partition("_")
-        if kind not in ("sm", "compute"):  # ROCm
-            return None
-        if int(version) <= 10 * major + minor:
-            # A binary runs within its major version; PTX ("compute") runs on any later GPU.
-            if kind == "compute" or int(version) // 10 == major:
-                return None
-            is_gpu_newer = True
-    cause = f"torch has no kernels for this GPU's compute capability {major}.{minor}"
-    return f"{cause}; {remedy.format('a newer' if is_gpu_newer else 'an older')}"
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch warns about the same cause
+            torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:  # an old driver, or no kernels for this GPU
+        remedy = "update the NVIDIA driver, or install a build of torch for this GPU"
+        return f"{str(error).splitlines()[0]}; {remedy} from https://pytorch.org/get-started/"
+    return None
 
 
 def get_fastest_dtype(device: torch.device) -> torch.dtype:
@@ -114,6 +108,8 @@ def find_missing_compiler(device: torch.device) -> str | None:
     default_compiler = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
     if not shutil.which(compiler := os.environ.get("CXX", default_compiler)):
         return f"a C++ compiler ({compiler})"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers (Python.h, in python3-dev)"
     if device.type == "cuda":
         if not find_spec("triton") or torch.cuda.get_device_capability(device)[0] < 7:
             return "the triton package, and a GPU that it supports"

@@ -1,7 +1,7 @@
 """The settings of text generation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal
 
 from pocketlm.cli import CheckpointSettings, ColumnSettings, option
@@ -27,14 +27,14 @@ class GenerationConfig:
 
 def create_generation_config(values: dict[str, Any]) -> GenerationConfig:
     names = values.keys() & {field.name for field in fields(GenerationConfig)}
-    config = GenerationConfig(**{name: values[name] for name in names})
-    return replace(config, stop=tuple(config.stop))  # hashable, as the key of a CUDA graph
+    return GenerationConfig(**{name: values[name] for name in names})
 
 
 @dataclass(frozen=True)
 class GenerateSettings(GenerationConfig):
     seed: int = option(None, "random seed (default: a new one each time)", maximum=2**32 - 1)
     batch_size: int = option(64, "prompts that are decoded at once", minimum=1)
+    num_samples: int = option(1, "samples per prompt", minimum=1, maximum=10**6)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,6 @@ class SampleSettings(GenerateSettings, ColumnSettings, LoadSettings):
     input: str = option("", "input text that follows --instruction", metavar="TEXT")
     chat: bool = option(False, "interactive chat; /clear restarts it and /exit ends it")
     system: str = option("", "system prompt for instructions and chat", metavar="TEXT")
-    num_samples: int = option(1, "samples per prompt", minimum=1, maximum=10**6)
 
     def __post_init__(self) -> None:
         sources = self.prompt, self.prompt_file, self.prompts_file, self.instruction, self.chat

@@ -18,7 +18,7 @@ from pocketlm.errors import UserError
 from pocketlm.modeling import Model
 from pocketlm.progress import ProgressBar, logger
 from pocketlm.tokenization.tokenizer import Tokenizer
-from pocketlm.training.loss import compute_sequence_log_probabilities
+from pocketlm.training.losses import compute_sequence_log_probabilities
 
 SORT_GROUP_SIZE = 4096  # questions that are sorted together, so that neighbours share a prefix
 

@@ -98,15 +98,18 @@ class StopRequest:
     is_polled: bool = False  # until the loop starts there is nothing to save, so a signal exits
 
 
+stop_request = StopRequest()
+
+
 @contextmanager
-def handle_stop_signals() -> Iterator[StopRequest]:
+def handle_stop_signals() -> Iterator[None]:
     """Defer SIGINT, SIGTERM and SIGHUP to the end of the step. A second SIGINT exits at once."""
-    request = StopRequest()
+    stop_request.is_polled = False
 
     def handle_signal(number: int, frame: object) -> None:
-        if not request.is_polled or request.signal_number == number == signal.SIGINT:
+        if not stop_request.is_polled or stop_request.signal_number == number == signal.SIGINT:
             sys.exit(128 + number)
-        request.signal_number = number
+        stop_request.signal_number = number
         with suppress(OSError):  # not `print`, which is not reentrant
             os.write(2, b"\nSaving after this step. A second Ctrl-C exits without saving.\n")
 
@@ -115,8 +118,9 @@ def handle_stop_signals() -> Iterator[StopRequest]:
         numbers.append(signal.SIGHUP)
     previous_handlers = {number: signal.signal(number, handle_signal) for number in numbers}
     try:
-        yield request
+        yield
     finally:
+        stop_request.signal_number = 0
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 

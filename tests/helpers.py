@@ -14,10 +14,13 @@ from safetensors.torch import load_file
 
 from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.checkpoint.model import load_weights
+from pocketlm.data.pretraining import CorpusStatistics
 from pocketlm.device import DeviceConfig
 from pocketlm.errors import UserError
 from pocketlm.gpt import GPT, GPTConfig
 from pocketlm.llama import Llama, LlamaConfig
+from pocketlm.training.losses import cross_entropy
+from pocketlm.training.presets import apply_flags, expand_config_file, get_preset
 
 ROOT = Path(__file__).parent.parent
 CPU_FLOAT32 = DeviceConfig(torch.device("cpu"), torch.float32)
@@ -66,6 +69,16 @@ def make_small_model(architecture, vocab_size=64, context=32, **overrides):
     if architecture == "gpt":
         return randomize_weights(GPT(GPTConfig(**shape, **overrides)))
     return randomize_weights(Llama(LlamaConfig(**shape, kv_heads=2, head_size=8, **overrides)))
+
+
+def create_settings(statistics=CorpusStatistics(1_100_000), **arguments):
+    """Return train.py's settings, by default for a megabyte of English."""
+    arguments = expand_config_file(arguments)
+    return apply_flags(get_preset(arguments.get("config", "tiny"), statistics, None), arguments)
+
+
+def compute_token_losses(model, batch):
+    return cross_entropy(model(batch.tokens, **batch.get_layout()), batch.targets)
 
 
 def load_checkpoint(name, device_config=CPU_FLOAT32, quantization=None):

@@ -3,6 +3,7 @@ import json
 import logging
 import os
 import random
+import runpy
 import signal
 import subprocess
 import sys
@@ -16,10 +17,22 @@ import torch
 from torch.testing import assert_close
 
 import pocketlm
-from helpers import QUICK_FLAGS, ROOT, assert_same_tensors, make_addition_records, write_records
-from pocketlm.cli import parse_keywords
-from pocketlm.generation_config import GenerationConfig
+from helpers import (
+    QUICK_FLAGS,
+    ROOT,
+    SMOLLM,
+    assert_same_tensors,
+    make_addition_records,
+    require_pretrained,
+    write_records,
+)
+from pocketlm.cli import get_flag_fields, parse_keywords
+from pocketlm.evaluate import EvaluateSettings
+from pocketlm.export import ExportSettings
+from pocketlm.finetune_dpo import DpoSettings
+from pocketlm.generation_config import GenerateSettings, GenerationConfig
 from pocketlm.llama import Llama
+from pocketlm.training.config import TrainSettings
 from pocketlm.training.metrics import MetricsLogger
 from reference_models import load_reference_model, save_reference_model
 
@@ -196,11 +209,17 @@ def test_errors_have_the_commands_message(run_expecting_error, function, keyword
         (lambda model: pocketlm.finetune_model("sft", rank=2), "unknown keyword 'rank'"),
         (lambda model: model.generate("a", max_tokens=2), "did you mean 'max_new_tokens'"),
         (lambda model: pocketlm.finetune_model("ppo"), "lora, sft, dpo"),
-        (lambda model: pocketlm.load_model(seed=1), "seed has no effect"),
-        (lambda model: list(pocketlm.read_documents("a.txt", steps=1)), "steps has no effect"),
+        (lambda model: pocketlm.load_model(seed=1), "unknown keyword 'seed'"),
+        (lambda model: list(pocketlm.read_documents("a.txt", steps=1)), "keyword 'steps'"),
         (lambda model: model.generate("a", top_p=2), "--top-p"),
         (lambda model: model.generate(7), "invalid prompt"),
-        (lambda model: model.generate(MESSAGES), "invalid prompt"),
+        (lambda model: model.generate([*MESSAGES, "Hi"]), "invalid prompt"),
+        (lambda model: model.generate("a", num_samples=2), "unknown keyword"),
+        (lambda model: model.score("a", 1), "pass a string"),
+        (lambda model: pocketlm.train_model(texts="one text"), "list of strings"),
+        (lambda model: pocketlm.train_model(texts=["a"], data="a.txt"), "only one source"),
+        (lambda model: pocketlm.evaluate_model(records=[{"text": print}]), "JSON"),
+        (lambda model: pocketlm.evaluate_model(ckpt=model, texts=["a"], dtype="auto"), "its own"),
         (lambda model: model.stream("a", temperature=-1), "--temperature"),  # before iteration
         (lambda model: model.chat("Hi"), "role"),
         (lambda model: model.chat([]), "list of messages"),
@@ -224,7 +243,9 @@ def test_generation_equals_the_command(model, trained_runs, run_script):
     assert "".join(model.stream("The", **keywords)) == text == model.generate("The", **keywords)
     answer = run_script("sample", *flags, "--instruction", "Hi").stdout.removesuffix("\n")
     assert "".join(model.stream(MESSAGES, **keywords)) == answer
-    assert model.generate([MESSAGES], **keywords) == [answer]
+    assert (
+        model.generate([MESSAGES], **keywords) == [answer] == [model.generate(MESSAGES, **keywords)]
+    )
     assert model.chat(MESSAGES, **keywords) == {"role": "assistant", "content": answer.strip()}
     assert type(model.module) is Llama
     assert model.count_tokens("The cat") == len(model.tokenizer.encode("The cat"))
@@ -328,3 +349,92 @@ def test_an_unfinished_stream_is_silent_at_interpreter_exit(trained_runs):
     command = [sys.executable, "-c", code, trained_runs["llama"]]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", SMOLLM])
+def test_the_module_is_differentiable_and_generation_follows_it(trained_runs, name):
+    model = pocketlm.load_model(trained_runs.get(name) or require_pretrained(name))
+    before = model.chat(MESSAGES, temperature=0, max_new_tokens=4)
+    tokens = torch.tensor([model.tokenizer.encode("The cat sees")])
+    model.module(tokens)[0, -1, 5].backward()
+    weights = list(model.module.parameters())
+    assert all(type(w) is torch.nn.Parameter and w.grad is not None for w in weights)
+    assert all(weight.dtype == torch.float32 for weight in weights)
+    torch.optim.SGD(weights, lr=30).step()
+    assert model.chat(MESSAGES, temperature=0, max_new_tokens=4) != before
+
+
+def test_a_backward_pass_through_quantized_weights_is_an_error(trained_runs):
+    model = pocketlm.load_model(trained_runs["llama"], quantize="int8")
+    with pytest.raises(pocketlm.UserError, match="quantize"):
+        model.module(torch.tensor([[1, 2]])).sum().backward()
+
+
+@torch.no_grad()
+def test_log_probabilities_and_scores_equal_transformers(trained_runs, architecture):
+    reference = load_reference_model(trained_runs[architecture])
+    model = pocketlm.load_model(trained_runs[architecture], device="cpu", dtype="float32")
+
+    def compute_expected(prompt_ids, ids):
+        logits = reference(torch.tensor([prompt_ids + ids])).logits[0, len(prompt_ids) - 1 : -1]
+        return logits.log_softmax(-1)[range(len(ids)), ids].tolist()
+
+    prompts, keywords = ["The cat sees", "The"], {"max_new_tokens": 9, "stop": "\n", "seed": 0}
+    completions = model.complete(prompts, num_samples=3, temperature=2, **keywords)
+    expected_ids = [model.tokenizer.encode(prompt) for prompt in prompts for _ in range(3)]
+    assert [completion.prompt_token_ids for completion in completions] == expected_ids
+    for completion in completions:
+        text = model.tokenizer.decode(completion.token_ids)
+        assert completion.text == text.partition("\n")[0]
+        assert completion.finish_reason == ("stop" if "\n" in text else "length")
+        expected = compute_expected(completion.prompt_token_ids, completion.token_ids)
+        assert completion.log_probabilities == pytest.approx(expected, abs=1e-4)
+    expected = sum(compute_expected(*map(model.tokenizer.encode, ["The cat", " sees a zebra"])))
+    assert model.score("The cat", " sees a zebra") == pytest.approx(expected, abs=1e-3)
+
+
+def test_log_probabilities_past_the_context_are_those_of_the_sliding_window(model):
+    logits = []
+    with model.module.register_forward_hook(lambda _, __, output: logits.append(output[0, -1])):
+        [completion] = model.complete("The", max_new_tokens=150, seed=0)
+    expected = torch.stack(logits[:150]).log_softmax(-1)[range(150), completion.token_ids]
+    assert completion.log_probabilities == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_changed_model_is_evaluated_and_saved(model, trained_runs, text_file):
+    before = pocketlm.evaluate_model(ckpt=model, data=text_file)
+    assert before == pytest.approx(
+        pocketlm.evaluate_model(ckpt=trained_runs["llama"], data=text_file)
+    )
+    model.module.norm.weight.data *= 0.5
+    after = pocketlm.evaluate_model(ckpt=model, texts=[text_file.read_text()])
+    assert after["loss"] > before["loss"]
+    assert pocketlm.evaluate_model(ckpt=model.save("a/b"), data=text_file) == pytest.approx(after)
+    assert_close(load_reference_model("a/b").model.norm.weight, model.module.norm.weight)
+    with pytest.raises(pocketlm.UserError, match="exists"):
+        model.save("a/b")
+
+
+def test_data_from_memory_trains_the_same_weights_as_a_file(text_file):
+    pocketlm.train_model(**QUICK_KEYWORDS, context=64, data=text_file, out="file")
+    pocketlm.train_model(**QUICK_KEYWORDS, context=64, texts=[text_file.read_text()], out="memory")
+    assert_same_tensors("file/model.safetensors", "memory/model.safetensors")
+    records, keywords = make_addition_records(30), {"base": "file", "steps": 3, "device": "cpu"}
+    pocketlm.finetune_model("sft", data=write_records("a.jsonl", records), out="a", **keywords)
+    pocketlm.finetune_model("sft", records=iter(records), out="b", **keywords)
+    assert_same_tensors("a/model.safetensors", "b/model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings_class", "difference"),
+    [
+        ("Train", TrainSettings, {"texts", "records", "val_texts", "val_records"}),
+        ("Finetune", DpoSettings, {"texts", "records", "val_texts", "val_records", "dry_run"}),
+        ("Evaluate", EvaluateSettings, {"texts", "records", "ckpt"}),
+        ("Export", ExportSettings, set()),
+        ("Complete", GenerateSettings, set()),
+    ],
+)
+def test_the_stub_for_editors_lists_every_keyword(name, settings_class, difference):
+    stub = runpy.run_path(ROOT / "pocketlm" / "keywords.pyi")
+    assert stub[name].__annotations__.keys() ^ get_flag_fields(settings_class).keys() == difference

@@ -20,7 +20,7 @@ from helpers import (
 from pocketlm.checkpoint.model import center_logits
 from pocketlm.device import DeviceConfig
 from pocketlm.generation_config import GenerationConfig
-from pocketlm.sample import InferenceEngine, generate
+from pocketlm.sample import create_engine
 from reference_models import (
     FAMILIES,
     edit_json,
@@ -35,9 +35,9 @@ def assert_matches_reference(reference, name, tolerance):
     model, tokenizer = load_checkpoint(name)
     prompt = tokenizer.encode("The history of the city begins with")
     tokenizer.stop_token_ids = set()
-    engine = InferenceEngine(model, tokenizer)
+    engine = create_engine(model, tokenizer)
     config = GenerationConfig(min(64, model.config.context - len(prompt)), temperature=0)
-    generated_ids = [token for _, token in generate(engine, [prompt], config)]
+    generated_ids = [token for _, token in engine.generate([prompt], config, set())]
     tokens = torch.tensor([prompt + generated_ids])
     logits = reference(tokens).logits
     assert_close(model(tokens), logits, atol=tolerance, rtol=0)

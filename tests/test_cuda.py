@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import sample
-import train
 from helpers import (
     QUICK_FLAGS,
     load_checkpoint,
@@ -81,7 +80,7 @@ def test_a_captured_step_equals_an_eager_one_with_dropout(
     capture_count = len(graph_captures)
     monkeypatch.setattr(acceleration, "MAX_CAPTURED_FLOPS", 0)
     run_script("train", *flags, "--out", "eager")
-    assert len(graph_captures) == 2 * capture_count - 1  # the others are those of the previews
+    assert len(graph_captures) == capture_count == 1
     assert_same_losses("captured", "eager", 1e-3)
 
 
@@ -99,7 +98,7 @@ def test_a_step_does_not_synchronize_with_the_host(run_script, flags, monkeypatc
 
         return run_step
 
-    monkeypatch.setattr(train, "CUDAGraphFunction", forbid_synchronization)
+    monkeypatch.setattr(acceleration, "CUDAGraphFunction", forbid_synchronization)
     run_script("train", *flags, "--device", "cuda", "--grad-accum", 2)
     assert len(steps) == 30
 
@@ -144,7 +143,7 @@ def test_sampling_in_a_graph_equals_eager_sampling(trained_runs, architecture, g
     prompts = [tokenizer.encode("The cat sees the dog. "[:length]) for length in range(3, 20)]
 
     def generate_completions():
-        engine = sample.InferenceEngine(model.cuda(), tokenizer)
+        engine = sample.create_engine(model.cuda(), tokenizer)
         engine.set_seed(1)
         return sample.complete_prompts(engine, prompts, config, batch_size=32)
 
@@ -160,9 +159,9 @@ def test_sampling_in_a_graph_equals_eager_sampling(trained_runs, architecture, g
 def test_decoding_matches_the_cpus_as_the_cache_grows(architecture, trained_runs):
     tokenizer = load_checkpoint(trained_runs[architecture])[1]
     model, prompts = make_small_model(architecture, context=400), [[1, 2, 3], [4]]
-    engine = sample.InferenceEngine(model.cuda(), tokenizer)
+    engine = sample.create_engine(model.cuda(), tokenizer)
     sequences = [prompt.copy() for prompt in prompts]
-    for index, token in sample.generate(engine, prompts, GenerationConfig(300, 0)):
+    for index, token in engine.generate(prompts, GenerationConfig(300, 0), set()):
         sequences[index].append(token)
     for prompt, sequence in zip(prompts, sequences, strict=True):
         logits = model.cpu()(torch.tensor([sequence]))[0, len(prompt) - 1 : -1]

@@ -10,12 +10,12 @@ import shutil
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote
 
-import numpy as np
 import pytest
 
 import pocketlm
@@ -31,10 +31,12 @@ from pocketlm.data import corpus, files, readers
 from pocketlm.data.batch import get_step_indices
 from pocketlm.data.columns import Columns
 from pocketlm.data.corpus import Corpus
-from pocketlm.data.pretraining import PretrainingData
+from pocketlm.data.pretraining import PretrainingData, get_training_starts, get_validation_windows
 from pocketlm.errors import UserError
 from pocketlm.tokenization.bpe import END_OF_TEXT, train_bpe
 from pocketlm.tokenization.tokenizer import create_tokenizer
+from pocketlm.training.config import TrainSettings
+from train import get_batch
 
 CASES = Path(__file__).parent / "cases"
 DOCUMENTS = ["First line\nsecond line", "春风吹过小桥", 'a "quote", a comma']
@@ -49,12 +51,16 @@ def read_documents(*names, encoding="utf-8", clean=False, columns=()):
     return "".join(Corpus(paths, encoding, clean, columns).read_segments()).split(END_OF_TEXT)[1:]
 
 
+def open_corpus(*names, **settings):
+    return PretrainingData(TrainSettings(data=[*map(str, names)], **settings))
+
+
 def prepare_corpus(*names, tokenizer=None, **settings):
     """Return the training text, the validation text, the tokenizer and the token files."""
-    data = PretrainingData([*map(str, names)], **settings)
-    tokenizer = tokenizer or data.train_tokenizer(255)
+    data = open_corpus(*names, **settings)
+    tokenizer = tokenizer or data.train_tokenizer(TrainSettings())
     token_files = data.tokenize(tokenizer)
-    texts = [tokenizer.decode(np.fromfile(file.path, file.dtype).tolist()) for file in token_files]
+    texts = [tokenizer.decode(file.tolist()) for file in token_files]
     return *texts, tokenizer, token_files
 
 
@@ -252,7 +258,7 @@ def test_token_ids_above_65535_are_stored_intact():
 def test_the_tokenizer_sample_is_bounded_and_spans_the_corpus(monkeypatch):
     monkeypatch.setattr(corpus, "SAMPLE_SIZE", 20_000)
     Path("a.txt").write_text("".join(letter * 100_000 for letter in "abcdefgh"))
-    sample = PretrainingData(["a.txt"], val_share=0).sample.strip()
+    sample = open_corpus("a.txt", val_share=0).read_sample().strip()
     assert len(sample) <= 40_000 and set(sample) == set("abcdefgh")
 
 
@@ -264,16 +270,13 @@ def test_an_epoch_visits_each_item_once_in_a_new_order():
 
 def test_targets_are_the_next_tokens_and_validation_is_complete_or_bounded(text_file):
     *_, tokenizer, (training, validation) = prepare_corpus(text_file)
-    [batch] = training.get_training_batches(3, context=16, batch_size=4, grad_accum=1, seed=0)
+    settings = TrainSettings(context=16, batch_size=4, eval_tokens=9999)
+    batch = get_batch(training, *get_training_starts(3, len(training), settings, False))
     assert batch.tokens.shape == (4, 16) and (batch.tokens[:, 1:] == batch.targets[:, :-1]).all()
-    targets = [
-        id for b in validation.get_validation_batches(16, 4, 9999) for id in b.targets.flatten()
-    ]
-    assert targets == np.fromfile(validation.path, validation.dtype)[1:].tolist()
-    assert (
-        sum(batch.count_loss_terms() for batch in validation.get_validation_batches(16, 4, 64))
-        == 64
-    )
+    batches = [get_batch(validation, *w) for w in get_validation_windows(len(validation), settings)]
+    assert [id for b in batches for id in b.targets.flatten()] == validation[1:].tolist()
+    windows = get_validation_windows(len(validation), replace(settings, eval_tokens=64))
+    assert sum(len(starts) * length for starts, length in windows) == 64
 
 
 @pytest.fixture
@@ -406,7 +409,7 @@ def test_the_validation_fraction_is_near_val_share_for_any_document_sizes(seed):
         documents, val_share = make_documents(generator), generator.choice([0.02, 0.1, 0.5])
         Path("a.txt").write_text(END_OF_TEXT.join(documents))
         lengths = {False: 0, True: 0}
-        for is_validation, text in PretrainingData(["a.txt"], val_share=val_share).read_chunks():
+        for is_validation, text in open_corpus("a.txt", val_share=val_share).read_chunks():
             lengths[is_validation] += len(text.replace(END_OF_TEXT, ""))
         assert sum(lengths.values()) == sum(map(len, documents))
         assert val_share / 2 <= lengths[True] / sum(lengths.values()) <= 2 * val_share
@@ -421,8 +424,8 @@ def test_gzip_changes_neither_tokens_nor_split_nor_the_size_cap(seed, monkeypatc
     else:
         (path := Path("a.txt")).write_text(END_OF_TEXT.join(documents))
     Path(f"{path}.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
-    plain, compressed = (PretrainingData([name]) for name in (str(path), f"{path}.gz"))
-    assert plain.sample == compressed.sample  # and therefore the tokenizer
+    plain, compressed = (open_corpus(name) for name in (str(path), f"{path}.gz"))
+    assert plain.read_sample() == compressed.read_sample()  # and therefore the tokenizer
     chunks = list(plain.read_chunks())
     assert chunks == list(compressed.read_chunks())
     validation = "".join(text for is_validation, text in chunks if is_validation)
@@ -432,7 +435,7 @@ def test_gzip_changes_neither_tokens_nor_split_nor_the_size_cap(seed, monkeypatc
 def test_the_tokenizer_sample_is_exactly_the_training_text_of_a_small_corpus():
     documents = [*(f"record {n}." for n in range(300)), make_text()]
     Path("a.txt").write_text(END_OF_TEXT.join(documents))
-    assert PretrainingData(["a.txt"]).sample == prepare_corpus("a.txt")[0].replace(
+    assert open_corpus("a.txt").read_sample() == prepare_corpus("a.txt")[0].replace(
         END_OF_TEXT, "\n"
     )
 

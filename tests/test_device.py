@@ -1,5 +1,7 @@
 """Device selection on machines that are mocked: unusable NVIDIA GPUs, and Apple GPUs."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -7,6 +9,7 @@ from torch.testing import assert_close
 from torch.torch_version import TorchVersion
 
 from helpers import QUICK_FLAGS, make_small_model
+from pocketlm import device
 from pocketlm.device import DeviceConfig, select_device, select_device_config
 from pocketlm.errors import UserError
 from pocketlm.modeling.kernels import (
@@ -15,62 +18,67 @@ from pocketlm.modeling.kernels import (
     select_attention_kernel,
 )
 
-CURRENT_BUILD = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]
-
 
 @pytest.fixture
 def mock_gpu(monkeypatch):
-    def mock_gpu(capability, architectures=CURRENT_BUILD, has_driver=True):
-        monkeypatch.delenv("LOCAL_RANK", raising=False)
+    def mock_gpu(capability, error=None):
+        def create_ones(*size, device="cpu", original=torch.ones, **options):
+            if error and torch.device(device).type == "cuda":
+                raise RuntimeError(error)
+            return original(*size, **options)
+
+        for name in "LOCAL_RANK", "POCKETLM_DEVICE":
+            monkeypatch.delenv(name, raising=False)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: has_driver)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: architectures)
+        monkeypatch.setattr(torch, "ones", create_ones)
 
     return mock_gpu
 
 
 @pytest.mark.parametrize(
-    ("capability", "architectures", "expected_dtype"),
-    [
-        ((7, 5), CURRENT_BUILD, torch.float16),  # T4
-        ((8, 9), CURRENT_BUILD, torch.bfloat16),  # RTX 4090, which runs sm_86 binaries
-        ((9, 0), CURRENT_BUILD, torch.bfloat16),
-        ((13, 0), CURRENT_BUILD, torch.bfloat16),  # a later GPU, which compiles the PTX
-        ((6, 1), ["sm_50", "sm_60", "sm_70"], torch.float16),
-        ((9, 4), ["gfx90a", "gfx942"], torch.bfloat16),  # ROCm
-    ],
+    ("capability", "expected_dtype"), [((7, 5), torch.float16), ((8, 9), torch.bfloat16)]
 )
-def test_a_usable_gpu_is_selected(mock_gpu, capability, architectures, expected_dtype):
-    mock_gpu(capability, architectures)
+def test_a_usable_gpu_is_selected(mock_gpu, capability, expected_dtype):
+    mock_gpu(capability)
     expected = DeviceConfig(torch.device("cuda:0"), expected_dtype)
     assert select_device_config("auto", "auto") == expected
 
 
-@pytest.mark.parametrize(
-    ("gpu", "cause", "remedy"),
-    [
-        (dict(capability=(6, 1)), "compute capability 6.1", "an older CUDA"),  # GTX 1080
-        (dict(capability=(7, 0)), "compute capability 7.0", "an older CUDA"),  # V100
-        (dict(capability=(8, 6), has_driver=False), "NVIDIA driver", "update it"),
-        (dict(capability=(12, 0), architectures=["sm_80", "sm_90"]), "12.0", "a newer CUDA"),
-    ],
-)
-def test_an_unusable_gpu_falls_back_to_the_cpu_with_a_warning(mock_gpu, caplog, gpu, cause, remedy):
-    mock_gpu(**gpu)
+def test_the_environment_replaces_only_the_automatic_device(mock_gpu, monkeypatch):
+    mock_gpu((8, 9))
+    monkeypatch.setenv("POCKETLM_DEVICE", "cpu")
+    assert [select_device(name).type for name in ("auto", "cuda")] == ["cpu", "cuda"]
+
+
+@pytest.mark.parametrize("cause", ["The NVIDIA driver is too old", "no kernel image is available"])
+def test_an_unusable_gpu_falls_back_to_the_cpu_with_a_warning(mock_gpu, caplog, cause):
+    mock_gpu((6, 1), f"{cause}\nFor debugging consider ...")
     assert select_device("auto") == torch.device("cpu")
-    assert "Using the CPU" in caplog.text and cause in caplog.text and remedy in caplog.text
-    with pytest.raises(UserError, match=f"--device cuda is not usable.*{cause}.*{remedy}"):
+    assert f"Using the CPU: {cause}; update the NVIDIA driver" in caplog.text
+    with pytest.raises(UserError, match=f"--device cuda is not usable: {cause}.*install"):
         select_device("cuda")
 
 
 def test_scripts_run_with_an_unusable_gpu(run_script, trained_runs, text_file, mock_gpu):
-    mock_gpu((8, 6), has_driver=False)
+    mock_gpu((8, 6), "The NVIDIA driver is too old")
     result = run_script("sample", "--ckpt", trained_runs["llama"], "--max-new-tokens", 2)
     assert result.stderr.count("Using the CPU") == 1
     result = run_script("train", *QUICK_FLAGS, "--device", "auto", "--data", text_file)
     assert result.stderr.count("Using the CPU") == 1
+
+
+def test_compilation_is_not_attempted_without_pythons_headers(mock_gpu, monkeypatch):
+    mock_gpu((8, 6))
+    monkeypatch.setattr(device.shutil, "which", lambda name: name)
+    monkeypatch.setattr(device, "find_spec", lambda name: name)
+    monkeypatch.setattr(device.sysconfig, "get_path", lambda name: ".")
+    assert not device.should_compile(None, torch.device("cuda"), flops=1e20)
+    with pytest.raises(UserError, match="Python.h"):
+        device.should_compile(True, torch.device("cuda"))
+    Path("Python.h").touch()
+    assert device.should_compile(None, torch.device("cuda"), flops=1e20)
 
 
 def test_an_unknown_device_lists_the_available_ones(mock_gpu):

@@ -7,7 +7,7 @@ from dataclasses import fields
 
 import pytest
 
-from helpers import ROOT
+from helpers import ROOT, create_settings
 from pocketlm import SCRIPTS
 from pocketlm.cli import format_flag, parse_arguments
 from pocketlm.evaluate import EvaluateSettings
@@ -17,7 +17,7 @@ from pocketlm.finetune_lora import LoraSettings
 from pocketlm.finetune_sft import SftSettings
 from pocketlm.generation_config import SampleSettings
 from pocketlm.training.config import TrainSettings
-from pocketlm.training.presets import PRESETS, create_train_settings, read_config_file
+from pocketlm.training.presets import PRESETS, read_config_file
 
 SETTINGS_CLASSES = {
     settings_class.script: settings_class
@@ -109,15 +109,9 @@ def test_the_readme_links_every_page(name):
     assert linked_stems == {page.name.partition(".")[0] for page in ROOT.glob("docs/*.md")}
 
 
-def test_both_pipeline_pages_show_the_same_run():
-    english, chinese = ROOT / "docs" / "pipeline.md", ROOT / "docs" / "pipeline.zh.md"
-    for language in "sh", "text":
-        assert find_code_blocks(english, language) == find_code_blocks(chinese, language) != []
-
-
 @pytest.mark.parametrize("name", PRESETS)
 def test_the_preset_table_matches_the_presets(name):
-    settings = create_train_settings({"config": name})
+    settings = create_settings(config=name)
     batch_tokens = settings.batch_size * settings.grad_accum * settings.context
     values = settings.context, settings.tokens_per_step or batch_tokens, settings.steps
     [row] = re.findall(

@@ -11,7 +11,7 @@ from pocketlm.data.packing import pack_examples
 from pocketlm.data.records import load_records
 from pocketlm.data.sft import tokenize_records
 from pocketlm.tokenization.chat_template import ChatTemplate
-from pocketlm.training.loss import compute_sequence_log_probabilities
+from pocketlm.training.losses import compute_sequence_log_probabilities
 from pocketlm.training.state import read_stored_run
 from reference_models import load_reference_model
 

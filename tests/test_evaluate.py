@@ -145,9 +145,11 @@ def generate_answers(trained_runs):
 
 def test_concurrent_runs_keep_their_own_answers(generate_answers, monkeypatch):
     def complete_first_run(*arguments):
-        monkeypatch.setattr(evaluate_module, "complete_prompts", lambda *_: [Completion("second")])
+        monkeypatch.setattr(
+            evaluate_module, "complete_prompts", lambda *_: [Completion([], "second")]
+        )
         assert generate_answers([{"question": "2?", "answer": "second"}])["exact_match"] == 100
-        return [Completion("first", is_stopped=True)]
+        return [Completion([], "first", finish_reason="stop")]
 
     monkeypatch.setattr(evaluate_module, "complete_prompts", complete_first_run)
     metrics = generate_answers([{"question": "1?", "answer": "first"}])

@@ -14,6 +14,7 @@ from helpers import (
     CHINESE_TEXT,
     QUICK_FLAGS,
     SMOLLM,
+    compute_token_losses,
     load_checkpoint,
     make_addition_records,
     make_small_model,
@@ -30,7 +31,6 @@ from pocketlm.errors import UserError
 from pocketlm.modeling import kernels
 from pocketlm.modeling.quantization import NF4Linear
 from pocketlm.storage import hash_text
-from pocketlm.training.loss import compute_logits, compute_token_losses
 from reference_models import load_reference_model
 
 TOKENS = torch.arange(40, 60)[None]
@@ -49,7 +49,7 @@ def make_random_examples(count):
 
 
 def compute_packed_losses(model, batch):
-    return compute_token_losses(compute_logits(model, batch), batch)
+    return compute_token_losses(model, batch)
 
 
 def compute_unpacked_losses(forward, examples):

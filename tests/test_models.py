@@ -10,13 +10,13 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import pocketlm
-from helpers import CPU_FLOAT32, ROOT, load_checkpoint, make_small_model
+from helpers import CPU_FLOAT32, ROOT, create_settings, load_checkpoint, make_small_model
 from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.checkpoint.model import load_for_inference, save_model
 from pocketlm.device import DeviceConfig
 from pocketlm.modeling import count_parameters, kernels, quantization
 from pocketlm.modeling.fusion import quantize_group
-from pocketlm.training.presets import create_train_settings, init_model
+from pocketlm.training.presets import init_model
 
 TOKENS = torch.randint(64, (3, 12), generator=torch.Generator().manual_seed(0))
 CPU_BFLOAT16 = DeviceConfig(torch.device("cpu"), torch.bfloat16)
@@ -349,7 +349,7 @@ def test_training_kernels_and_activation_checkpointing_keep_the_gradients(archit
 )
 def test_parameter_counts(arguments, tokenizer_size, expected):
     with torch.device("meta"):
-        model = init_model(create_train_settings(arguments), tokenizer_size)
+        model = init_model(create_settings(**arguments), tokenizer_size)
     assert sum(weight.numel() for weight in model.parameters()) == expected
 
 

@@ -7,16 +7,13 @@ import torch
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from helpers import make_small_model
+from helpers import compute_token_losses, make_small_model
 from pocketlm.data.batch import IGNORE_INDEX, Batch
 from pocketlm.modeling.kernels import PaddedHead
 from pocketlm.training.config import LoopSettings
-from pocketlm.training.loss import (
-    ChunkedCrossEntropy,
-    compute_logits,
-    compute_token_losses,
-)
-from pocketlm.training.optimizer import Optimizer, get_lr, orthogonalize
+from pocketlm.training.losses import ChunkedCrossEntropy
+from pocketlm.training.optim import MuonAdamW, group_parameters, orthogonalize
+from train import get_lr
 
 
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
@@ -25,7 +22,7 @@ def test_steps_equal_torch_optim_with_no_decay_on_norms_or_biases(architecture, 
     model = make_small_model(architecture)
     reference = deepcopy(model)
     settings = LoopSettings(optimizer=kind, weight_decay=0.5, beta1=betas[0], beta2=betas[1])
-    optimizer = Optimizer(model, settings, torch.float32)
+    optimizer = MuonAdamW(group_parameters(model, settings, torch.float32), 0.01, betas)
     weights = dict(reference.named_parameters())
     muon_names = [name for name in weights if name.startswith(("h.", "layers.")) and kind == "muon"]
     matrices = [weights.pop(name) for name in muon_names if weights[name].dim() == 2]
@@ -38,7 +35,7 @@ def test_steps_equal_torch_optim_with_no_decay_on_norms_or_biases(architecture, 
         for actual, expected in zip(model.parameters(), reference.parameters(), strict=True):
             actual.grad = torch.randn_like(actual)
             expected.grad = actual.grad.clone()
-        optimizer.step(torch.tensor(0.01))
+        optimizer.step()
         for oracle in oracles:
             oracle.step()
     tolerance = 6e-4 if matrices else 1e-6  # torch's Muon works in bfloat16
@@ -96,10 +93,10 @@ def test_a_padded_head_keeps_the_loss_and_the_gradients(architecture, tied_head)
     model = make_small_model(architecture, vocab_size=70, tied_head=tied_head).train()
     batch = Batch(*torch.randint(70, (2, 3, 16)))
     weights = list(model.parameters())
-    expected = compute_token_losses(compute_logits(model, batch), batch)
+    expected = compute_token_losses(model, batch)
     model.set_submodule("lm_head", PaddedHead(model.lm_head))
-    logits = compute_logits(model, batch)
-    actual = compute_token_losses(logits, batch)
-    assert logits.shape[-1] == 128 and compute_logits(model.eval(), batch).shape[-1] == 70
+    logits = model(batch.tokens)
+    actual = compute_token_losses(model, batch)
+    assert logits.shape[-1] == 128 and model.eval()(batch.tokens).shape[-1] == 70
     assert_close(actual, expected)
     assert_close(*(torch.autograd.grad(losses.mean(), weights) for losses in (actual, expected)))

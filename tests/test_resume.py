@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
@@ -96,6 +97,20 @@ def test_a_command_with_clamped_flags_is_repeated_with_resume(
     run_with_signal(script, *flags, "--out", "resumed")
     run_script(script, *flags, "--out", "resumed", "--resume")
     assert_same_runs("reference", "resumed")
+
+
+def test_torchs_adamw_replaces_ours_and_resumes_exactly(
+    run_script, run_with_signal, text_file, monkeypatch
+):
+    flags = [*QUICK_FLAGS, "--data", text_file, "--optimizer", "adamw", "--dtype", "float32"]
+    flags += ["--embedding-lr-scale", 3]
+    run_script("train", *flags, "--out", "ours")
+    monkeypatch.setattr(train.optim, "MuonAdamW", torch.optim.AdamW)
+    run_script("train", *flags, "--out", "reference")
+    run_with_signal("train", *flags, "--out", "resumed")
+    run_script("train", "--resume")
+    assert_same_runs("reference", "resumed")
+    assert_same_tensors("ours/model.safetensors", "reference/model.safetensors", 1e-4)
 
 
 def test_resume_rejects_conflicts(run_script, run_expecting_error, run_with_signal):
@@ -203,7 +218,7 @@ def count_all_reduce(group, bucket):
     counts["all_reduces"] += 1
     return allreduce_hook(group, bucket)
 
-def create_ddp(*arguments, original=train.DistributedDataParallel, **options):
+def create_ddp(*arguments, original=train.acceleration.DistributedDataParallel, **options):
     model = original(*arguments, **options)
     model.register_comm_hook(None, count_all_reduce)
     return model
@@ -217,7 +232,7 @@ def pack_examples(row, *rest, original=finetune_dpo.pack_examples):
     counts["reference_pairs"] += 0 if rest else len(row)
     return original(row, *rest)
 
-train.DistributedDataParallel, train.get_lr = create_ddp, get_lr
+train.acceleration.DistributedDataParallel, train.get_lr = create_ddp, get_lr
 finetune_dpo.pack_examples = pack_examples
 try:
     importlib.import_module(sys.argv[1]).main(sys.argv[2:])
@@ -284,8 +299,7 @@ def test_runs_stored_in_format_1_resume_and_sample(run_script):
     before = read_metric("stored/run", "train_loss")
     assert run_script("sample", "--ckpt", "stored/adapter", "--instruction", "Add 1 and 1.").stdout
     run_script("finetune_lora", *ADAPTER_FLAGS)
-    # The corpus is one document, so its validation split is unchanged.
-    assert RESET_NOTICE not in run_script("train", *RUN_FLAGS).stderr
+    assert RESET_NOTICE in run_script("train", *RUN_FLAGS).stderr
     after = read_metric("stored/run", "train_loss")
     assert after[: len(before)] == before and len(after) == 40
     assert max(after[len(before) :]) < 0.7 * before[0]
@@ -296,7 +310,7 @@ def test_format_1_keeps_its_values_through_the_migration(run_script, run_with_si
     copy_stored_runs(1)
     original = json.loads(storage.read_metadata(Path("stored/run/resume.safetensors"))["run"])
     run_with_signal("train", *RUN_FLAGS, step=28)
-    assert read_stored_run(Path("stored/run")).version == 2
+    assert read_stored_run(Path("stored/run")).version == 3
     run_script("train", "--resume", "stored/run")
     settings = json.loads(Path("stored/run/settings.json").read_text())["settings"]
     expected = original["settings"] | dict(beta1=0.9, beta2=0.95, min_lr=0, newton_schulz_steps=5)
@@ -325,23 +339,22 @@ def test_format_1_accepts_its_clamped_flags_again(run_script, run_with_signal):
     assert len(read_metric("stored/adapter", "train_loss")) == 6
 
 
-@pytest.mark.parametrize(
-    ("val_share", "flags", "is_reset"),
-    [
-        (0.0, [], False),
-        (0.05, [], True),  # the split has changed
-        (0.0, ["--columns", "prompt=instruction", "answer=output"], True),
-    ],
-)
-def test_format_1_resets_its_best_loss_only_if_the_examples_may_differ(
-    run_script, val_share, flags, is_reset
-):
+@pytest.mark.parametrize("flags", [[], ["--columns", "prompt=instruction", "answer=output"]])
+def test_format_1_resets_its_best_loss(run_script, flags):
     copy_stored_runs(1)
-    state = {"best_loss": 0.001, "best_step": 2}
-    update_stored_run("stored/adapter", state, {"val_share": val_share})
-    result = run_script("finetune_lora", *ADAPTER_FLAGS, *flags)
-    assert (RESET_NOTICE in result.stderr) == is_reset
-    assert read_stored_run(Path("stored/adapter")).state.best_step == (6 if is_reset else 2)
+    update_stored_run("stored/adapter", {"best_loss": 0.001, "best_step": 2})
+    assert RESET_NOTICE in run_script("finetune_lora", *ADAPTER_FLAGS, *flags).stderr
+    assert read_stored_run(Path("stored/adapter")).state.best_step == 6
+
+
+@pytest.mark.parametrize(("sentence_count", "is_reset"), [(3, True), (400, False)])
+def test_format_2_resets_its_best_loss_if_its_text_is_now_learned_whole(
+    run_script, run_with_signal, sentence_count, is_reset
+):
+    Path("a.txt").write_text(make_text(sentence_count))
+    run_with_signal("train", *QUICK_FLAGS, "--data", "a.txt", "--out", "run")
+    update_stored_run("run", version="2")
+    assert (RESET_NOTICE in run_script("train", "--resume").stderr) == is_reset
 
 
 def test_format_1_pretraining_takes_columns_and_resets_its_best_loss(run_script):

@@ -1,5 +1,6 @@
 """A run's length, schedule, extension, final report and directory."""
 
+import errno
 import itertools
 import json
 import math
@@ -22,7 +23,7 @@ from helpers import (
 )
 from pocketlm import storage
 from pocketlm.process import get_available_memory
-from pocketlm.training import actions, run
+from pocketlm.training import run
 
 SCRIPTS = ["train", "finetune_lora", "finetune_sft", "finetune_dpo"]
 
@@ -66,9 +67,8 @@ def fake_clock(monkeypatch):
         return original(*arguments)
 
     monkeypatch.setattr(train, "get_lr", get_lr)
-    monkeypatch.setattr(train.MetricsLogger, "get_seconds_per_token", lambda _: 0.0)
-    for module in run, actions:
-        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(train.metrics.MetricsLogger, "estimate_evaluation_seconds", lambda _: 0.0)
+    monkeypatch.setattr(run, "time", clock)
     return clock
 
 
@@ -82,7 +82,7 @@ def test_settings_json_has_the_resolved_settings_and_the_flags(run_script, quick
 
 
 def test_epochs_determine_the_steps(run_script, finetuning_command):
-    result = run_script(*finetuning_command, "--epochs", 1.5, "--out", "run")
+    result = run_script(*finetuning_command, "--epochs", 1.5, "--patience", 0, "--out", "run")
     steps_per_epoch = 24 / 4
     if finetuning_command[0] == "train":
         [line] = [line for line in result.stderr.splitlines() if "tokens to train on" in line]
@@ -138,6 +138,28 @@ def test_a_finished_run_is_extended_in_a_new_directory(run_script, finetuning_co
     assert_same_tensors("reference/resume.safetensors", "run-2/resume.safetensors")
     assert read_metric("run-2", "train_loss") == read_metric("reference", "train_loss")
     assert f"loss {read_metric('run', 'val_loss')[-1]:.4f} before training" in result.stdout
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "resume.safetensors"])
+def test_a_full_disk_during_an_extension_leaves_no_partial_run(
+    run_script, run_expecting_error, quick_command, monkeypatch, name
+):
+    def fail_on(original):
+        def write(source, path, *arguments):
+            original(source, path, *arguments)
+            if Path(path).name == name:
+                os.truncate(path, 100)
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        return write
+
+    run_script(*quick_command)
+    with monkeypatch.context() as context:
+        context.setattr(run.shutil, "copyfile", fail_on(run.shutil.copyfile))
+        context.setattr(storage, "save_file", fail_on(storage.save_file))
+        assert "free space" in run_expecting_error("train", "--resume", "--steps", 9)
+    assert "quick-2" not in run_script("sample", "--ckpt", "--max-new-tokens", 1).stderr
+    assert "quick-2" in run_script("train", "--resume", "--steps", 9).stdout
 
 
 def test_an_unfinished_run_is_extended_in_place(run_script, run_with_signal, quick_command):
@@ -223,7 +245,7 @@ def run_with_busy_file(run_script, quick_command, monkeypatch):
     def run_with_busy_file(name, busy_steps):
         losses, clock, steps = iter([3, 1, 2, 4, 5, 6]), itertools.count(), [0]
 
-        def record_evaluation(state, _, original=run.TrainerState.record_evaluation):
+        def record_evaluation(state, _, original=run.Run.record_evaluation):
             steps.append(state.step)
             original(state, next(losses))
 
@@ -232,7 +254,7 @@ def run_with_busy_file(run_script, quick_command, monkeypatch):
                 raise PermissionError(13, "Access is denied")
             original(source, destination)
 
-        monkeypatch.setattr(run.TrainerState, "record_evaluation", record_evaluation)
+        monkeypatch.setattr(run.Run, "record_evaluation", record_evaluation)
         monkeypatch.setattr(os, "replace", replace)
         fake_time = SimpleNamespace(monotonic=lambda: next(clock), sleep=lambda _: None)
         monkeypatch.setattr(storage, "time", fake_time)

@@ -21,20 +21,12 @@ from helpers import (
     write_records,
 )
 from pocketlm.checkpoint.model import save_model
+from pocketlm.engine import KVCache
 from pocketlm.generation_config import GenerationConfig
 from pocketlm.tokenization.bpe import train_bpe
 from pocketlm.tokenization.tokenizer import create_tokenizer
 from reference_models import load_reference_model
-from sample import (
-    InferenceEngine,
-    KVCache,
-    apply_repetition_penalty,
-    complete_prompts,
-    generate,
-    prefill,
-    sample_next_tokens,
-    stream_text,
-)
+from sample import Completion, complete_prompts, create_engine, sample_next_tokens, stream_text
 
 BYTE_TOKENIZER = create_tokenizer(train_bpe("", 0))
 GREEDY_CONFIG = GenerationConfig(max_new_tokens=20, temperature=0)
@@ -42,9 +34,10 @@ GREEDY_FLAGS = ["--temperature", 0, "--max-new-tokens", 12, "--dtype", "float32"
 
 
 def generate_tokens(model, prompts, config=GREEDY_CONFIG):
+    """Return the engine's tokens for each prompt, without any EOS token."""
     rows = [[] for _ in prompts]
-    for index, token in generate(InferenceEngine(model, BYTE_TOKENIZER), prompts, config):
-        rows[index].append(token)
+    for index, token in create_engine(model, BYTE_TOKENIZER).generate(prompts, config, set()):
+        rows[index] += [token] if token != BYTE_TOKENIZER.eos_token_id else []
     return rows
 
 
@@ -72,7 +65,7 @@ def make_scripted_engine(tokens):
         return logits.scatter(-1, targets[inputs[1][:, -1:, None]], 1000)
 
     model.register_forward_hook(force_target)
-    return InferenceEngine(model, BYTE_TOKENIZER)
+    return create_engine(model, BYTE_TOKENIZER)
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +88,9 @@ def test_cached_decoding_equals_uncached_in_a_ragged_batch_and_past_the_context(
     prompts = [[5], [1, 2, 3, 4, 5, 6], list(range(50))]
     expected = [generate_without_cache(model, prompt, 80) for prompt in prompts]
     assert generate_tokens(model, prompts, GenerationConfig(80, 0)) == expected
+    for prompt, tokens in zip(prompts, expected, strict=True):
+        arguments = model, BYTE_TOKENIZER, prompt, GenerationConfig(80, 0), torch.Generator()
+        assert list(sample.generate(*arguments)) == tokens
 
 
 @torch.no_grad()
@@ -103,17 +99,18 @@ def test_prefill_processes_only_the_uncached_tokens(architecture):
     sequences = [[1, 2, 3], [1, 2, 3, 4, 5], [1, 2, 9, 9], [1, 2], [1, 2] + [7] * 99]
     expected = [model(torch.tensor([sequence]))[:, -1] for sequence in sequences]
     cache, shapes = KVCache(model, 1), record_input_shapes(model)
-    actual = [prefill(model, cache, [sequence]) for sequence in sequences]
+    actual = [
+        create_engine(model, BYTE_TOKENIZER).prefill_uncached(cache, [sequence])
+        for sequence in sequences
+    ]
     assert_close(actual, expected, atol=1e-5, rtol=0)
     assert [length for _, length in shapes] == [3, 2, 2, 1, 99]
 
 
 def sample_after_token(logits, previous_token, config):
-    cache = KVCache(make_small_model("gpt"), len(logits))
-    cache.tokens = torch.full((len(logits), 2), previous_token)
-    positions = torch.ones(len(logits), 1, dtype=torch.long)
-    logits = apply_repetition_penalty(logits, cache, positions, config.repetition_penalty)
-    return sample_next_tokens(logits, config, torch.Generator().manual_seed(0)).flatten().tolist()
+    previous_tokens = torch.full((len(logits), 2), previous_token)
+    generator = torch.Generator().manual_seed(0)
+    return sample_next_tokens(logits, previous_tokens, config, generator).flatten().tolist()
 
 
 @pytest.mark.parametrize(
@@ -149,13 +146,13 @@ def test_the_repetition_penalty_equals_transformers(trained_runs, architecture, 
     prompts = [tokenizer.encode(text) for text in ("The", "The cat sees the dog.\nThe fox")]
     actual = [[], []]
     config = GenerationConfig(30, 0, repetition_penalty=penalty)
-    for index, token in generate(InferenceEngine(model, tokenizer), prompts, config):
+    for index, token in create_engine(model, tokenizer).generate(prompts, config, set()):
         actual[index].append(token)
     for prompt, tokens in zip(prompts, actual, strict=True):
         [expected] = reference.generate(
             torch.tensor([prompt]), do_sample=False, max_new_tokens=30, repetition_penalty=penalty
         ).tolist()
-        assert prompt + tokens == [id for id in expected if id != tokenizer.eos_token_id]
+        assert prompt + tokens == expected
 
 
 def make_model_with_eos_bias(padding=0):
@@ -183,16 +180,16 @@ def test_a_finished_row_is_removed_from_the_batch():
 
 @pytest.mark.parametrize("penalty", [1.0, 1.3])
 def test_batched_greedy_decoding_equals_one_prompt_at_a_time(architecture, penalty):
-    engine = InferenceEngine(make_small_model(architecture, 128, tied_head=False), BYTE_TOKENIZER)
+    engine = create_engine(make_small_model(architecture, 128, tied_head=False), BYTE_TOKENIZER)
     generator = torch.Generator().manual_seed(0)
     lengths = torch.randint(1, 40, (14,), generator=generator).tolist()
     prompts = [torch.randint(128, (length,), generator=generator).tolist() for length in lengths]
     config = GenerationConfig(25, 0, repetition_penalty=penalty, stop=tuple("aeiou0"))
     expected = [
-        complete_prompts(InferenceEngine(engine.model, BYTE_TOKENIZER), [prompt], config)[0]
+        complete_prompts(create_engine(engine.model, BYTE_TOKENIZER), [prompt], config)[0]
         for prompt in prompts
     ]
-    assert {completion.is_stopped for completion in expected} == {True, False}
+    assert {completion.finish_reason for completion in expected} == {"stop", "length"}
     for batch_size in 1, 4, 64:
         assert complete_prompts(engine, prompts, config, batch_size) == expected
 
@@ -201,7 +198,7 @@ def test_batched_greedy_decoding_equals_one_prompt_at_a_time(architecture, penal
 def test_a_common_prefix_is_processed_once(architecture, suffixes, monkeypatch):
     model = make_small_model(architecture, 128, tied_head=False)
     prompts, config = [[*range(20), *suffix] for suffix in suffixes], GenerationConfig(10, 0)
-    expected = complete_prompts(InferenceEngine(model, BYTE_TOKENIZER), prompts, config)
+    expected = complete_prompts(create_engine(model, BYTE_TOKENIZER), prompts, config)
     shapes, forward = [], model.forward
 
     def record_shape(tokens, *arguments, **keywords):
@@ -209,13 +206,13 @@ def test_a_common_prefix_is_processed_once(architecture, suffixes, monkeypatch):
         return forward(tokens, *arguments, **keywords)
 
     monkeypatch.setattr(model, "forward", record_shape)
-    assert complete_prompts(InferenceEngine(model, BYTE_TOKENIZER), prompts, config, 3) == expected
+    assert complete_prompts(create_engine(model, BYTE_TOKENIZER), prompts, config, 3) == expected
     assert shapes[:2] == [(1, 20), (3, max(1, *map(len, suffixes)))]
 
 
 def test_characters_that_span_tokens_are_streamed_whole():
     engine = make_scripted_engine(BYTE_TOKENIZER.encode("春😀a月")[:-1])  # the last is truncated
-    assert [text for _, text in stream_text(engine, [[1]], GREEDY_CONFIG) if text] == [
+    assert [text for _, text in stream_text(engine, [Completion([1])], GREEDY_CONFIG) if text] == [
         "春",
         "😀",
         "a",
@@ -236,7 +233,11 @@ def test_stop_strings_span_tokens_and_end_the_decoding(text, stop, expected, ste
     engine = make_scripted_engine(BYTE_TOKENIZER.encode(text))
     shapes = record_input_shapes(engine.model)
     [completion] = complete_prompts(engine, [[1]], GenerationConfig(20, 0, stop=stop))
-    assert (completion.text, completion.is_stopped, len(shapes)) == (expected, True, step_count)
+    assert (completion.text, completion.finish_reason, len(shapes)) == (
+        expected,
+        "stop",
+        step_count,
+    )
 
 
 def test_the_stop_flag_may_end_inside_a_token(run_script, trained_runs):
@@ -245,6 +246,12 @@ def test_the_stop_flag_may_end_inside_a_token(run_script, trained_runs):
     assert " the " in text
     actual = run_script("sample", *flags, "--stop", "absent", "s th").stdout
     assert actual == text.partition("s th")[0] + "\n"
+
+
+def test_the_stop_flag_reads_an_escaped_newline(run_script, trained_runs):
+    flags = ["--ckpt", trained_runs["llama"], "--prompt", "The cat", *GREEDY_FLAGS]
+    first_line, _, rest = run_script("sample", *flags).stdout.partition("\n")
+    assert rest and run_script("sample", *flags, "--stop", r"\n").stdout == first_line + "\n"
 
 
 def run_prompts_file(run_script, checkpoint, path, *flags):
@@ -325,7 +332,7 @@ def test_control_characters_are_escaped_only_on_a_terminal(is_terminal, monkeypa
     stdout.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stdout", stdout)
     sample.print_samples(
-        make_scripted_engine(BYTE_TOKENIZER.encode(text)), [[1]] * 2, GREEDY_CONFIG, "\r"
+        make_scripted_engine(BYTE_TOKENIZER.encode(text)), [1], 2, GREEDY_CONFIG, "\r"
     )
     expected = "\\x0d\\x1b[2J\ta\n\\x07\\x9b" if is_terminal else f"\r{text}"
     assert stdout.getvalue() == f"{expected}\n\n-----\n\n{expected}\n"

@@ -1,5 +1,6 @@
 import json
 import shlex
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,9 @@ from safetensors.torch import load_file
 import train
 from helpers import (
     QUICK_FLAGS,
+    ROOT,
     assert_same_tensors,
+    create_settings,
     load_checkpoint,
     make_text,
     read_metric,
@@ -17,18 +20,9 @@ from helpers import (
 )
 from pocketlm.device import get_fastest_dtype
 from pocketlm.training.config import TrainSettings
-from pocketlm.training.presets import (
-    PRESETS,
-    create_train_settings,
-    expand_config_file,
-    resolve_batch_size,
-)
+from pocketlm.training.presets import PRESETS, split_step
 
 DETERMINISTIC_FLAGS = ["--dtype", "float32", "--dropout", 0]
-
-
-def create_settings(**arguments):
-    return create_train_settings(expand_config_file(arguments))
 
 
 def test_training_on_the_default_corpus_and_sampling_end_to_end():
@@ -69,7 +63,8 @@ def test_training_lowers_the_loss(trained_runs, name):
         ("--width 100 --heads 3", "multiple of --heads"),
         ("--width 12 --heads 4", "RoPE"),
         ("--kv-heads 3", "--kv-heads"),
-        ("--model gpt --kv-heads 2", "LLaMA"),
+        ("--model gpt --kv-heads 4", "gpt has no --kv-heads"),
+        ("--model gpt --rope-base 10000", "gpt has no --rope-base"),
         ("--vocab-size 100", "258"),
         ("--vocab-size 2000000", "1000000"),
         ("--context 2000000", "1048576"),
@@ -145,7 +140,7 @@ def test_tokens_per_step_selects_the_largest_micro_batch(
 ):
     monkeypatch.setenv("WORLD_SIZE", str(world_size))
     settings = TrainSettings(tokens_per_step=1200, context=100, **arguments)
-    resolved = resolve_batch_size(settings, arguments, max_tokens)
+    resolved = split_step(settings, arguments, max_tokens)
     assert (resolved.batch_size, resolved.grad_accum) == expected
 
 
@@ -168,11 +163,11 @@ def test_float16_gradients_are_unscaled_before_clipping(run_script, text_file):
 def test_the_optimizer_gets_clipped_gradients(run_script, text_file, monkeypatch):
     norms = []
 
-    def record_norm(optimizer, lr):
-        gradients = [weight.grad.flatten() for weight in optimizer.weights.values()]
+    def record_norm(optimizer):
+        gradients = [weight.grad.flatten() for weight in optimizer.state]
         norms.append(float(torch.cat(gradients).norm()))
 
-    monkeypatch.setattr(train.Optimizer, "step", record_norm)
+    monkeypatch.setattr(train.optim.MuonAdamW, "step", record_norm)
     run_script("train", *QUICK_FLAGS, "--data", text_file, "--clip", 0.01)
     assert norms == pytest.approx([0.01] * 6, rel=1e-3)
 
@@ -287,3 +282,18 @@ def test_tensorboard(run_script, text_file):
     run_script("train", *QUICK_FLAGS, "--data", text_file, "--tensorboard", "--out", "run")
     logged = events.EventAccumulator("run/tensorboard").Reload().Scalars("train_loss")
     assert [event.value for event in logged] == pytest.approx(read_metric("run", "train_loss"))
+
+
+def test_a_metric_added_to_the_evaluation_is_logged(run_script, text_file, monkeypatch):
+    def evaluate(*arguments):
+        return train.evaluate(*arguments) | {"margin": torch.tensor(0.25)}
+
+    monkeypatch.setattr(train, "train", partial(train.train, evaluate_function=evaluate))
+    result = run_script("train", *QUICK_FLAGS, "--data", text_file, "--out", "run")
+    assert read_metric("run", "margin") == [0.25] and "margin 0.25" in result.stderr
+
+
+@pytest.mark.parametrize("script", ["train", "sample", "finetune_lora"])
+def test_a_script_has_at_most_ten_local_imports(script):
+    lines = (ROOT / f"{script}.py").read_text(encoding="utf-8").splitlines()
+    assert sum(line.startswith("from pocketlm") for line in lines) <= 10

@@ -27,6 +27,8 @@ jobs:
       matrix:
         os: [windows-latest, macos-latest]
     runs-on: ${{ matrix.os }}
+    env:
+      POCKETLM_DEVICE: cpu # the tests are written for a CPU, and a Mac would select its GPU
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4

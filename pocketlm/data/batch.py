@@ -6,7 +6,7 @@ data position.
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -39,9 +39,14 @@ class Batch(NamedTuple):
     targets: Tensor  # the token that follows each one in `predict_at`
     positions: Tensor | None = None
     packing: Packing | None = None
-    predict_at: Tensor | None = None  # by default every position
+    predict_at: Tensor | slice = slice(None)
     sequence_ids: Tensor | None = None  # for each target, the index of its sequence
     reference_log_ratios: Tensor | None = None  # DPO only: one per pair
+
+    def get_layout(self) -> dict[str, Any]:
+        """Return the other arguments of `forward`, which matter only for a packed row."""
+        mask = self.packing.build_mask() if self.packing else None
+        return {"positions": self.positions, "mask": mask, "predict_at": self.predict_at}
 
     def count_loss_terms(self) -> int:
         if self.reference_log_ratios is not None:
@@ -57,12 +62,6 @@ class Batch(NamedTuple):
         tensors = {k: move(v) for k, v in self._asdict().items() if isinstance(v, Tensor)}
         packing = self.packing and Packing(*map(move, self.packing))
         return self._replace(**tensors, packing=packing)
-
-
-def make_window_batch(windows: np.ndarray) -> Batch:
-    """From windows (B, T + 1): the target at each position is the next token."""
-    inputs, targets = windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
-    return Batch(torch.from_numpy(inputs), torch.from_numpy(targets))
 
 
 def split_into_groups(items: Sequence[Item], size: int) -> list[Sequence[Item]]:

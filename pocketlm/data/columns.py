@@ -64,7 +64,6 @@ class Columns:
         self.known_keys = self.assigned_keys.union(*default_keys.values())
         self.seen_keys: set[str] = set()
         self.unused_keys: set[str] = set()
-        self.skipped_count = 0
         self.is_read_differently = False  # whether version 0.2.0 trained on other data
         self.logged_messages: set[str] = set()
         self.role_cache: dict[tuple[str, ...], Roles] = {}

@@ -16,6 +16,7 @@ from pocketlm.data.sft import Example, TokenizedSequence
 
 # A longer row makes matrix products more efficient. Except on CUDA, attention is quadratic in it.
 MAX_ROW_LENGTH = {"cpu": 384, "mps": 1024, "cuda": 16384}
+MAX_DENSE_LENGTH = 2048
 
 
 def get_common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -39,7 +40,22 @@ def split_into_rows(examples: Sequence[Example], max_length: int) -> list[list[E
     row_count = math.ceil(sizes.sum() / max_length)
     midpoints = np.cumsum(sizes) - sizes / 2
     row_indices = dict(zip(examples, midpoints * row_count // sizes.sum(), strict=True))
-    return [list(row) for _, row in groupby(examples, row_indices.get)]
+    rows = [list(row) for _, row in groupby(examples, row_indices.get)]
+    return [part for row in rows for part in limit_padding(row, max_length)]
+
+
+def limit_padding(row: list[Example], max_length: int) -> list[list[Example]]:
+    """On CUDA, attention unpacks N sequences to N × the longest one's tokens, prefixes included.
+
+    A row is halved until that fits `max_length`, or until its dense mask is small instead.
+    """
+    sequences = [sequence for example in row for sequence in example.sequences]
+    lengths = [len(sequence.tokens) for sequence in sequences]
+    row_length = sum(lengths) - sum(get_shared_lengths(sequences))
+    if len(row) == 1 or row_length <= MAX_DENSE_LENGTH or len(lengths) * max(lengths) <= max_length:
+        return [row]
+    halves = row[: len(row) // 2], row[len(row) // 2 :]
+    return [part for half in halves for part in limit_padding(half, max_length)]
 
 
 def round_up_to_bucket(length: int) -> int:

@@ -1,31 +1,35 @@
-"""Turn a corpus into a tokenizer and two token files, and read batches of windows from those."""
+"""Turn a corpus into a tokenizer and two token files, through a cache, and choose their windows."""
 
+import functools
 import hashlib
 import json
 import os
 import re
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from filelock import FileLock
 
+from pocketlm import distributed
 from pocketlm.data.batch import (
-    Batch,
     get_permutation,
     get_step_indices,
-    make_window_batch,
     split_into_groups,
 )
 from pocketlm.data.columns import Columns
-from pocketlm.data.corpus import Corpus, CorpusProfile, SplitPlan, hash_segment
+from pocketlm.data.corpus import (
+    MIN_VALIDATION_BYTES,
+    Corpus,
+    CorpusProfile,
+    SplitPlan,
+    hash_segment,
+)
 from pocketlm.data.files import find_text_files, get_default_corpus_files
 from pocketlm.data.readers import get_suffix
 from pocketlm.errors import UserError
@@ -46,78 +50,69 @@ from pocketlm.tokenization.tokenizer import (
     split_into_chunks,
 )
 
+if TYPE_CHECKING:
+    from pocketlm.training.config import TrainSettings
 
-class TokenFile:
-    """Token ids on disk, read one window at a time: the file may be larger than memory."""
 
-    def __init__(self, path: Path, dtype: np.dtype) -> None:
-        self.path, self.dtype = path, dtype
-        self.length = path.stat().st_size // dtype.itemsize
-        self.file = open(path, "rb")  # noqa: SIM115 (stays readable if the cache evicts it)
-        weakref.finalize(self, self.file.close)
+@dataclass(frozen=True)
+class CorpusStatistics:
+    byte_count: int
+    has_large_alphabet: bool = False
+    is_too_short: bool = False  # for a validation split
+    prompt: str = ""  # a typical start of a paragraph
 
-    def __len__(self) -> int:
-        return self.length
 
-    def read_windows(self, starts: Sequence[int], length: int) -> np.ndarray:
-        windows = np.empty((len(starts), length), self.dtype)
-        for window, start in zip(windows, starts, strict=True):
-            self.file.seek(start * self.dtype.itemsize)
-            self.file.readinto(window)
-        return windows
+def count_windows(token_count: int, context: int) -> int:
+    """Count the windows of an epoch. One window's tokens are left over for the offset."""
+    return max(1, (token_count - 1) // min(context, token_count - 1) - 1)
 
-    def read_batches(self, starts: Sequence[int], length: int, batch_size: int) -> list[Batch]:
-        groups = split_into_groups(starts, batch_size)
-        return [make_window_batch(self.read_windows(group, length + 1)) for group in groups]
 
-    def get_window_count(self, context: int) -> int:
-        """Count the windows of an epoch. One window's tokens are left over for the offset."""
-        return max(1, (len(self) - 1) // min(context, len(self) - 1) - 1)
+def get_training_starts(
+    step: int, token_count: int, settings: "TrainSettings", is_too_short: bool
+) -> tuple[list[int], int]:
+    """Return the start of each of this process's windows in a step, and their length."""
+    length, seed = min(settings.context, token_count - 1), settings.seed
+    windows_per_step = settings.batch_size * settings.grad_accum
+    if is_too_short:  # every token starts a window, which wraps around at the end of the text
+        return [i for _, i in get_step_indices(step, token_count, windows_per_step, seed)], length
+    # Each epoch shifts the windows by another offset, so that their boundaries differ.
+    window_count = count_windows(token_count, length)
+    offsets = get_permutation(token_count - window_count * length, seed, 0)
+    indices = get_step_indices(step, window_count, windows_per_step, seed)
+    return [index * length + int(offsets[epoch % len(offsets)]) for epoch, index in indices], length
 
-    def get_training_batches(
-        self, step: int, context: int, batch_size: int, grad_accum: int, seed: int
-    ) -> list[Batch]:
-        length, window_count = min(context, len(self) - 1), self.get_window_count(context)
-        # Each epoch shifts the windows by another offset, so that their boundaries differ.
-        offsets = get_permutation(len(self) - window_count * length, seed, 0)
-        indices = get_step_indices(step, window_count, batch_size * grad_accum, seed)
-        starts = [index * length + int(offsets[epoch % len(offsets)]) for epoch, index in indices]
-        return self.read_batches(starts, length, batch_size)
 
-    def get_validation_batches(self, context: int, batch_size: int, max_tokens: int) -> list[Batch]:
-        """Cover all of a short file, or evenly spaced windows of a long one."""
-        length = min(context, len(self) - 1)
-        window_count, remainder = divmod(len(self) - 1, length)
-        sample_count = min(window_count, max(1, max_tokens // length))
-        starts = [index * window_count // sample_count * length for index in range(sample_count)]
-        batches = self.read_batches(starts, length, batch_size)
-        if remainder and sample_count == window_count:
-            batches += self.read_batches([window_count * length], remainder, 1)
-        return batches
+def get_validation_windows(
+    token_count: int, settings: "TrainSettings"
+) -> Sequence[tuple[Sequence[int], int]]:
+    """Return the starts and length of this process's batches: all windows, or an even sample."""
+    length = min(settings.context, token_count - 1)
+    window_count, remainder = divmod(token_count - 1, length)
+    sample_count = min(window_count, max(1, settings.eval_tokens // length))
+    starts = [index * window_count // sample_count * length for index in range(sample_count)]
+    batches = [(group, length) for group in split_into_groups(starts, settings.batch_size)]
+    if remainder and sample_count == window_count:
+        batches.append(([window_count * length], remainder))
+    return distributed.shard_by_rank(batches)
 
 
 class PretrainingData:
-    def __init__(
-        self,
-        data: Sequence[str],
-        val_data: Sequence[str] = (),
-        val_share: float = 0.1,
-        encoding: str = "utf-8",
-        clean: bool = False,
-        columns: Sequence[str] = (),
-    ) -> None:
-        roles = Columns(columns)
+    def __init__(self, settings: "TrainSettings") -> None:
+        data, encoding, clean = settings.data, settings.encoding, settings.clean
+        roles = Columns(settings.columns)
         files = find_text_files(data, encoding, roles) if data else get_default_corpus_files()
-        val_files = find_text_files(val_data, encoding, roles)
+        val_files = find_text_files(settings.val_data, encoding, roles)
         val_paths = {path.resolve() for path in val_files}  # even inside a --data directory
         files = [path for path in files if path.resolve() not in val_paths]
         self.training = Corpus(files, encoding if data else "utf-8", clean, roles)
         self.validation = Corpus(val_files, encoding, clean, roles)
-        self.val_share = 0 if val_files else val_share
+        self.val_share = 0 if val_files else settings.val_share
         self.file_stats = self.get_file_stats()
         self.fingerprint = hash_files(files) + hash_files(val_files)
         suffixes = [get_suffix(path) for path in files + val_files]
-        self.cache_key = [self.fingerprint, suffixes, encoding, clean, [*columns], self.val_share]
+        options = [encoding, clean, [*settings.columns], self.val_share]
+        self.cache_key = [self.fingerprint, suffixes, *options]
+        self.scan_corpus = functools.cache(self.read_profile)  # unless all is cached, it runs once
 
     def get_file_stats(self) -> dict[Path, tuple[int, ...]]:
         stats = {path: path.stat() for path in self.training.files + self.validation.files}
@@ -129,43 +124,33 @@ class PretrainingData:
             if stat != self.file_stats[path]:
                 raise UserError(f"{path} changed while it was being read; run the command again")
 
-    @cached_property
-    def profile(self) -> CorpusProfile:
+    def read_profile(self) -> tuple[CorpusProfile, SplitPlan]:
         self.training.excluded_hashes = set(map(hash_segment, self.validation.read_segments()))
         profile = CorpusProfile()
         file_size = sum(path.stat().st_size for path in self.training.files)
         with ProgressBar("Reading", file_size, "byte") as progress:
             for segment in self.training.read_segments():
                 profile.add_segment(segment)
-                if profile.byte_count - progress.count > CHUNK_SIZE:
-                    progress.update(profile.byte_count - progress.count)
+                progress.update(profile.byte_count - progress.n)
         self.check_files_unchanged()
         self.training.columns.check_assigned_keys_exist()
         if self.validation.files and not profile.byte_count:
             raise UserError("there is no text left to train on; give --data that is not --val-data")
-        return profile
+        return profile, profile.plan_split(self.val_share)
 
-    @cached_property
-    def split_plan(self) -> SplitPlan:
-        return self.profile.plan_split(self.val_share)
+    def read_sample(self) -> str:
+        profile, split_plan = self.scan_corpus()
+        return profile.get_training_sample(split_plan)
 
-    @cached_property
-    def sample(self) -> str:
-        return self.profile.get_training_sample(self.split_plan)
-
-    def is_read_differently_from_format_1(self) -> bool:
-        """Format 1 had the same split only for one uncompressed document of moderate size."""
-        corpus, segment_count = self.training, self.profile.segment_count
-        if corpus.clean or corpus.columns.assigned:
-            return True
-        if self.validation.files:
-            unfiltered = replace(corpus, excluded_hashes=set())
-            return segment_count != sum(1 for _ in unfiltered.read_segments())
-        return segment_count > 1 or self.split_plan.fraction != self.val_share
+    def is_read_differently(self) -> bool:
+        """Whether a run of format 2 trained on other tokens or windows."""
+        self.scan_corpus()
+        return self.statistics.is_too_short or self.training.columns.is_read_differently
 
     def read_chunks(self) -> Iterator[tuple[bool, str]]:
         """Yield (is_validation, text). Short documents are joined, to amortize each call."""
-        training = self.split_plan.split(self.training.read_segments())
+        profile, split_plan = self.scan_corpus()
+        training = split_plan.split(self.training.read_segments())
         validation = ((True, segment) for segment in self.validation.read_segments())
         buffers: dict[bool, list[str]] = {False: [], True: []}
         buffered_length = 0
@@ -177,7 +162,7 @@ class PretrainingData:
                     progress.update(len(chunk.encode(errors="replace")))
                 texts.clear()
 
-        with ProgressBar("Tokenizing", self.profile.byte_count, "byte") as progress:
+        with ProgressBar("Tokenizing", profile.byte_count, "byte") as progress:
             for is_validation, text in chain(training, validation):
                 buffers[is_validation].append(text)
                 buffered_length += len(text)
@@ -187,28 +172,38 @@ class PretrainingData:
             yield from flush_buffers()
         self.check_files_unchanged()
 
-    @cached_property
-    def statistics(self) -> dict[str, Any]:
-        def compute_statistics() -> dict[str, Any]:
+    def compute_statistics(self) -> CorpusStatistics:
+        def analyze_text() -> dict[str, Any]:
+            sample, byte_count = self.read_sample(), self.scan_corpus()[0].byte_count
+            # Many distinct characters that are all rare, such as a few quotations, do not count.
+            counts = sorted(Counter(sample).values(), reverse=True)
+            is_short = (self.val_share or 0.1) * byte_count < MIN_VALIDATION_BYTES
             return {
-                "alphabet_size": len(set(self.sample)),
-                "byte_count": self.profile.byte_count,
-                "prompt": suggest_prompt(self.sample),
+                "byte_count": byte_count,
+                "has_large_alphabet": len(counts) > 1000 and sum(counts[256:]) > 0.1 * len(sample),
+                "is_too_short": is_short and not self.validation.files,
+                "prompt": suggest_prompt(sample),
                 "unused_keys": [*self.training.columns.unused_keys],
             }
 
-        statistics = get_cache_entry(self.cache_key, [], compute_statistics)[1]
+        _, values = get_cache_entry(self.cache_key, [], analyze_text)
         # On a cache hit, no record has been read.
-        self.training.columns.unused_keys.update(statistics["unused_keys"])
+        self.training.columns.unused_keys.update(values.pop("unused_keys"))
         self.training.columns.report_unused()
-        return statistics
+        self.statistics = CorpusStatistics(**values)
+        return self.statistics
 
-    def train_tokenizer(self, merges: int, vocab_size: int | None = None) -> Tokenizer:
+    def train_tokenizer(self, settings: "TrainSettings") -> Tokenizer:
+        merges, vocab_size = settings.merges, settings.vocab_size
+        merges = 0 if settings.tokenizer == "char" else vocab_size if merges is None else merges
         key = [self.cache_key, merges, vocab_size]
-        _, spec = get_cache_entry(key, [], lambda: train_bpe(self.sample, merges, vocab_size))
+        _, spec = get_cache_entry(
+            key, [], lambda: train_bpe(self.read_sample(), merges, vocab_size)
+        )
         return create_tokenizer(spec)
 
-    def tokenize(self, tokenizer: Tokenizer) -> tuple[TokenFile, TokenFile]:
+    def tokenize(self, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+        """Return the training tokens and the validation tokens, which may be none."""
         dtype = np.dtype(np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32)
 
         def encode_chunk(chunk: tuple[bool, str]) -> tuple[bool, np.ndarray]:
@@ -223,14 +218,18 @@ class PretrainingData:
 
         key = [self.cache_key, tokenizer.spec, tokenizer.separator_id]
         paths, _ = get_cache_entry(key, [".train", ".val"], write_tokens)
-        training, validation = (TokenFile(path, dtype) for path in paths)
+        training, validation = (
+            np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0) for path in paths
+        )
         if len(training) < 3 or (self.validation.files and len(validation) < 2):
             corpus = self.training if len(training) < 3 else self.validation
             raise UserError(f"{corpus.files[0]} has too little text; give at least a sentence")
-        if self.val_share and not validation:
-            logger.warning(
-                "The text is too short for a validation split, so all of it is trained on"
-            )
+        self.token_counts = len(training), len(validation)
+        logger.info(f"{len(training):,} tokens to train on, {len(validation):,} to validate")
+        if self.val_share and not len(validation):
+            logger.warning("The text is too short for a validation split, so it is learned whole")
+        if not len(validation):
+            logger.info("Without a validation split, the training text is evaluated")
         return training, validation
 
 
@@ -242,7 +241,7 @@ def suggest_prompt(text: str) -> str:
     return Counter(starts).most_common(1)[0][0] if starts else ""
 
 
-CACHE_VERSION = 3  # increment it when the same inputs would give other results
+CACHE_VERSION = 4  # increment it when the same inputs would give other results
 DEFAULT_LIMIT_GB = 20
 
 

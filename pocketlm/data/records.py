@@ -305,7 +305,6 @@ def load_records(
             return parse_record(parser, location, is_preference)
         except SkippedRecord as reason:
             skipped[str(reason)].append(location)
-            columns.skipped_count += 1
             return None
 
     for path in find_record_files(names, log_skipped=True):

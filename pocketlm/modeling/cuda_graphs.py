@@ -44,34 +44,33 @@ class CUDAGraphFunction:
 
     def __call__(self, *inputs: Any) -> Any:
         leaves = tree_leaves(inputs)
-        key = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+        key = tuple(leaf.shape if isinstance(leaf, Tensor) else repr(leaf) for leaf in leaves)
         if key not in self.calls:
             if len(self.calls) < MAX_GRAPH_COUNT:
                 self.calls[key] = None
             # Warmup: a library's first call with a shape initializes it, which cannot be captured.
-            return self.run_on_capture_stream(self.function, *inputs)
-        call = self.calls[key] = self.calls[key] or self.run_on_capture_stream(self.capture, inputs)
+            return self.run_on_capture_stream(inputs)
+        call = self.calls[key] = self.calls[key] or self.capture(inputs)
         for static_leaf, leaf in zip(tree_leaves(call.static_inputs), leaves, strict=True):
             if isinstance(leaf, Tensor):
                 static_leaf.copy_(leaf)
         call.graph.replay()
         return tree_map_only(Tensor, torch.clone, call.static_outputs)
 
-    def run_on_capture_stream(self, function: Callable[..., Any], *inputs: Any) -> Any:
+    def run_on_capture_stream(self, inputs: Any) -> Any:
         stream, current = get_capture_stream(self.device), torch.cuda.current_stream(self.device)
         stream.wait_stream(current)
         with torch.cuda.stream(stream):
-            result = function(*inputs)
+            result = self.function(*inputs)
         current.wait_stream(stream)
         return result
 
     def capture(self, inputs: Any) -> CapturedCall:
         graph, static_inputs = torch.cuda.CUDAGraph(), tree_map_only(Tensor, torch.clone, inputs)
-        if self.generator:
+        if self.generator and torch.__version__ < "2.14":  # later versions do this themselves
             graph.register_generator_state(self.generator)
-        graph.capture_begin(self.memory_pool, capture_error_mode="thread_local")
-        try:
+        # Entering frees the memory that the warmup left cached, which the graph's pool then takes.
+        stream = get_capture_stream(self.device)
+        with torch.cuda.graph(graph, self.memory_pool, stream, capture_error_mode="thread_local"):
             static_outputs = self.function(*static_inputs)
-        finally:
-            graph.capture_end()
         return CapturedCall(graph, static_inputs, static_outputs)

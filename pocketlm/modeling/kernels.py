@@ -101,7 +101,7 @@ def has_hooks(model: nn.Module) -> bool:
     return any(layer._forward_hooks or layer._forward_pre_hooks for layer in model.modules())
 
 
-def is_unedited(model: Model) -> bool:
+def supports_graph_capture(model: Model) -> bool:
     """Edits and hooks may branch on tensor values, or read the logits of the padding."""
     return is_reference_architecture(model.config) and not has_hooks(model)
 
@@ -282,7 +282,10 @@ def attend_cuda(
     # The compiler cannot read versions, so a compiled edited model gets `attend_cuda_dense`.
     packing = getattr(attn_mask, "packing", None)
     if packing and (torch.compiler.is_compiling() or attn_mask._version == 0):
-        return attend_packed(query, key, value, packing, **options)
+        # Both save the inputs and the output for backward: padded, or beside a T × T mask.
+        length, values_per_token = query.shape[2], 4 * query.shape[1] * query.shape[3]
+        if packing[0].numel() * values_per_token <= length * (values_per_token + length):
+            return attend_packed(query, key, value, packing, **options)
     return attend_cuda_dense(query, key, value, attn_mask, **options)
 
 

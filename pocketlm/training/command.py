@@ -7,38 +7,40 @@ from collections.abc import Callable, Sequence
 from pocketlm import distributed
 from pocketlm.cli import Arguments, format_command
 from pocketlm.process import (
-    StopRequest,
     configure_malloc,
     handle_stop_signals,
     limit_memory,
     print_text,
     run_command,
+    stop_request,
 )
 from pocketlm.progress import logger
 from pocketlm.tokenization.messages import dump_json
 from pocketlm.training.config import LoopSettings
 from pocketlm.training.finetuning import describe_examples
-from pocketlm.training.task import TrainingResult
+from pocketlm.training.run import TrainingResult
 
 
 def run_training_command(
-    function: Callable[[Arguments, StopRequest], TrainingResult],
+    function: Callable[[Arguments], TrainingResult],
     settings_class: type[LoopSettings],
     argv: Sequence[str] | None,
+    defaults: Arguments | None = None,
 ) -> None:
-    with run_command(settings_class, argv) as arguments:
+    with run_command(settings_class, argv, defaults) as arguments:
         if arguments.get("dry_run"):
             for example in describe_examples(settings_class, arguments):
                 print_text(dump_json(example))
             return
         configure_malloc()
-        with handle_stop_signals() as stop_request, limit_memory(arguments.get("device")):
-            result = function(arguments, stop_request)
+        with handle_stop_signals(), limit_memory(arguments.get("device")):
+            result = function(arguments)
+            signal_number = stop_request.signal_number or signal.SIGTERM  # sent to another rank
         if not result.is_finished:
             command = format_command(settings_class.script, "--resume", result.output_directory)
             launcher = ", under torchrun as before" if distributed.get_world_size() > 1 else ""
             logger.info(f"Saved at step {result.step}. To resume{launcher}: {command}")
-            sys.exit(128 + (stop_request.signal_number or signal.SIGTERM))
+            sys.exit(128 + signal_number)
         if distributed.is_main_process():
             print_report(result)
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, TypeVar
 
 from pocketlm.cli import LATEST, MAX_CONTEXT, ColumnSettings, CommonSettings, option
+from pocketlm.modeling import MODELS
+from pocketlm.progress import logger
 
 MAX_VOCAB_SIZE = 1_000_000
 MAX_STEPS = 10**9  # also the step count of a run that only --minutes limits
@@ -13,7 +15,7 @@ MAX_STEPS = 10**9  # also the step count of a run that only --minutes limits
 
 @dataclass(frozen=True)
 class DataSettings(ColumnSettings):
-    data: Sequence[str] = option((), "files to train on", metavar="PATH")
+    data: Sequence[str] = option((), "files or URLs to train on", metavar="PATH")
     val_data: Sequence[str] = option((), "validation files, instead of a split", metavar="PATH")
     val_share: float = option(0.1, "fraction of --data held out for validation", maximum=0.5)
 
@@ -41,6 +43,7 @@ class LoopSettings(RunSettings, DataSettings, CommonSettings):
     """The settings of the training loop, which all training scripts share."""
 
     title: ClassVar[str] = "training"
+    has_fixed_shapes: ClassVar[bool] = False  # whether all batches have one shape
     memory_advice: ClassVar[str] = (
         "lower --batch-size and raise --grad-accum to match, lower --context, "
         "or add --activation-checkpointing"
@@ -81,19 +84,25 @@ class LoopSettings(RunSettings, DataSettings, CommonSettings):
 Settings = TypeVar("Settings", bound=LoopSettings)
 
 
-def resolve_steps(settings: Settings, items_per_epoch: int) -> Settings:
-    """Derive `steps` from --epochs or --minutes, unless it is set."""
-    if settings.steps:
-        return settings
+def resolve_schedule(settings: Settings, items_per_epoch: int, can_overfit: bool) -> Settings:
+    """Derive `steps` from --epochs. With `can_overfit`, evaluate at least every two epochs."""
     steps_per_epoch = items_per_epoch / (settings.batch_size * settings.grad_accum)
-    steps = math.ceil(settings.epochs * steps_per_epoch) if settings.epochs else MAX_STEPS
-    return replace(settings, steps=min(steps, MAX_STEPS))
+    epoch_steps = math.ceil(settings.epochs * steps_per_epoch) if settings.epochs else MAX_STEPS
+    steps, eval_every = min(settings.steps or epoch_steps, MAX_STEPS), settings.eval_every
+    if can_overfit:
+        eval_every = min(eval_every, max(1, int(2 * steps_per_epoch)))
+    limits = [f"{steps:,} steps ({steps / steps_per_epoch:,.1f} epochs)"] * (steps < MAX_STEPS)
+    limits += [f"{settings.minutes:g} minutes"] if settings.minutes else []
+    logger.info(f"Training for {' or '.join(limits)}, evaluating every {eval_every:,} steps")
+    return replace(settings, steps=steps, eval_every=eval_every)
 
 
 @dataclass(frozen=True)
 class PretrainingLoopSettings(LoopSettings):
+    has_fixed_shapes: ClassVar[bool] = True
+
     data: Sequence[str] = option(
-        (), "files, directories or `shakespeare` (default: Python's stdlib)", metavar="PATH"
+        (), "files, directories, URLs or shakespeare (default: Python's stdlib)", metavar="PATH"
     )
     clean: bool = option(False, "strip HTML and redundant whitespace from the text")
     eval_tokens: int = option(65536, "maximum validation tokens per evaluation", minimum=1)
@@ -126,7 +135,7 @@ class TrainSettings(PretrainingLoopSettings):
     head_std: float = option(None, "initial standard deviation of an untied head")
 
     # A field below is passed to the model's config if that has a field of the same name.
-    model: Literal["gpt", "llama"] = option("llama", "architecture")
+    model: str = option("llama", "architecture", choices=MODELS)
     vocab_size: int = option(
         None, "vocabulary size, instead of --merges", minimum=258, maximum=MAX_VOCAB_SIZE
     )

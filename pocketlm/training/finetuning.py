@@ -1,11 +1,9 @@
-"""What the three fine-tuning scripts share: examples, derived settings and the task."""
+"""What the three fine-tuning scripts share: examples, derived settings and batches."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +18,7 @@ from pocketlm.data.files import find_record_files
 from pocketlm.data.packing import MAX_ROW_LENGTH, pack_examples, split_into_rows
 from pocketlm.data.records import (
     MAX_VALIDATION_EXAMPLES,
+    compute_split_hashes,
     hash_record,
     load_records,
     split_train_validation,
@@ -32,29 +31,28 @@ from pocketlm.modeling import Model
 from pocketlm.progress import logger
 from pocketlm.storage import hash_files
 from pocketlm.tokenization.chat_template import ChatTemplate
-from pocketlm.training.acceleration import can_capture_step, get_max_batch_tokens
-from pocketlm.training.config import FinetuneSettings, resolve_steps
-from pocketlm.training.loss import compute_token_losses, evaluate_loss
-from pocketlm.training.metrics import estimate_flops_per_token
+from pocketlm.training.acceleration import (
+    CAPTURED_MEMORY_FRACTION,
+    can_capture_step,
+    get_max_batch_tokens,
+)
+from pocketlm.training.config import FinetuneSettings, resolve_schedule
 from pocketlm.training.run import Run
-from pocketlm.training.state import LENGTH_KEYS, is_unfinished_run
-from pocketlm.training.task import Task
+from pocketlm.training.state import is_unfinished_run
 
 Settings = TypeVar("Settings", bound=FinetuneSettings)
 SMALL_MODEL_PARAMETERS = 30_000_000
 MIN_DEFAULT_STEPS = 60  # a few epochs of a few examples would change nothing
 MIN_EXAMPLES_TO_SPLIT = 20  # below this, the default --val-share holds out no example
-# The keys that format 1 read. With any other, its examples may have been different.
-FORMAT_1_KEYS = {"instruction", "input", "output", "chosen", "rejected", "system", "id"}
 
 
 @dataclass(frozen=True)
-class Dataset:
+class FinetuningInputs:
     checkpoint: Checkpoint  # of --base, with a raised context if the examples need one
     training: list[Example]
     validation: list[Example]
     context: int
-    columns: Columns
+    is_read_differently: bool  # than by the version that stored format 2
     is_preference: bool
 
 
@@ -67,7 +65,7 @@ def extend_context(checkpoint: Checkpoint, context: int) -> Checkpoint:
 
 def load_dataset(
     settings: FinetuneSettings, arguments: Arguments, today: date | None = None
-) -> Dataset:
+) -> FinetuningInputs:
     if not (settings.base and settings.data):
         raise UserError("--base and --data are required, as in --base gpt2 --data examples.jsonl")
     # The records come first, so that an error in them precedes a long download.
@@ -81,7 +79,6 @@ def load_dataset(
             raise UserError("every record is also in --val-data; give different files, or omit it")
         if skipped_count := record_count - len(records):
             logger.warning(f"Skipped {skipped_count:,} records that are also in --val-data")
-            columns.skipped_count += skipped_count
 
     checkpoint = open_checkpoint(settings.base, with_weights=not settings.dry_run)
     config, template = checkpoint.config, ChatTemplate(checkpoint.tokenizer, today)
@@ -96,10 +93,12 @@ def load_dataset(
         if required > config.context:
             checkpoint = extend_context(checkpoint, min(context, 64 * math.ceil(required / 64)))
     if not val_records and settings.val_share:
-        hashes = [hash_record(example.record) for example in training if example.record]
+        hashes = compute_split_hashes([e.record for e in training if e.record], columns)
         training, validation = split_train_validation(training, hashes, settings.val_share)
     logger.info(f"{len(training):,} examples to train on, {len(validation):,} to validate")
-    return Dataset(checkpoint, training, validation, context, columns, is_preference)
+    return FinetuningInputs(
+        checkpoint, training, validation, context, columns.is_read_differently, is_preference
+    )
 
 
 def describe_examples(settings_class: Any, arguments: Arguments) -> Iterator[dict[str, Any]]:
@@ -117,9 +116,9 @@ def describe_examples(settings_class: Any, arguments: Arguments) -> Iterator[dic
             }
 
 
-def prepare_finetuning(run: Run[Settings]) -> tuple[Dataset, Settings]:
+def prepare_finetuning(run: Run[Settings]) -> tuple[FinetuningInputs, Settings]:
     """Load the examples, and derive the settings that depend on them."""
-    dataset = load_dataset(run.settings, run.arguments, date.fromisoformat(run.state.start_date))
+    dataset = load_dataset(run.settings, run.arguments, date.fromisoformat(run.start_date))
     check_inputs(dataset, run)
     if not dataset.validation:
         logger.info("Without a validation split, the training examples are evaluated")
@@ -128,7 +127,7 @@ def prepare_finetuning(run: Run[Settings]) -> tuple[Dataset, Settings]:
     return dataset, resolve_settings(dataset, run)
 
 
-def check_inputs(dataset: Dataset, run: Run[Settings]) -> None:
+def check_inputs(dataset: FinetuningInputs, run: Run[Settings]) -> None:
     """Reject an unfinished base run and, on --resume, changed records or base weights."""
     settings, source, base = run.settings, dataset.checkpoint.source, dataset.checkpoint.base
     if not run.stored and is_unfinished_run(base.directory):
@@ -139,16 +138,11 @@ def check_inputs(dataset: Dataset, run: Run[Settings]) -> None:
         )
     files = find_record_files(settings.data) + find_record_files(settings.val_data)
     files += source.get_weight_files() if dataset.checkpoint.adapter else []
-
-    def is_read_differently() -> bool:
-        has_split = bool(dataset.validation) and not settings.val_data
-        has_new_keys = bool(settings.columns or dataset.columns.seen_keys - FORMAT_1_KEYS)
-        return has_split or has_new_keys or dataset.columns.skipped_count > 0
-
-    run.check_inputs(hash_files(files) + base.fingerprint["base_hash"], is_read_differently)
+    fingerprint = hash_files(files) + base.fingerprint["base_hash"]
+    run.check_inputs(fingerprint, lambda: dataset.is_read_differently)
 
 
-def resolve_settings(dataset: Dataset, run: Run[Settings]) -> Settings:
+def resolve_settings(dataset: FinetuningInputs, run: Run[Settings]) -> Settings:
     settings, example_count = run.settings, len(dataset.training)
     # A run of format 1 keeps its batch size even if fewer of its records are now trained on.
     stored_batch_size = run.stored.settings["batch_size"] if run.stored else 1
@@ -165,14 +159,13 @@ def resolve_settings(dataset: Dataset, run: Run[Settings]) -> Settings:
     )
     if settings.base == LATEST:  # on --resume, the latest run would be this one
         settings = replace(settings, base=dataset.checkpoint.source.name)
-    return resolve_steps(settings, example_count)
+    can_overfit = bool(dataset.validation) and not run.settings.eval_every
+    return resolve_schedule(settings, example_count, can_overfit)
 
 
-def is_memorizing(dataset: Dataset, arguments: Arguments) -> bool:
-    """Whether a run of the default length has so few examples that it can only memorize them."""
-    has_default_length = not arguments.keys() & LENGTH_KEYS
-    has_few_examples = len(dataset.training) < MIN_EXAMPLES_TO_SPLIT
-    return has_default_length and has_few_examples and not dataset.is_preference
+def is_small_dataset(dataset: FinetuningInputs) -> bool:
+    """Whether there are so few examples that they can only be memorized."""
+    return len(dataset.training) < MIN_EXAMPLES_TO_SPLIT and not dataset.is_preference
 
 
 def load_trainable_model(
@@ -193,49 +186,37 @@ def split_into_micro_batches(
     return [row for batch in batches for row in split_into_rows(batch, max_row_length)]
 
 
-def get_max_row_length(model: Model, device_config: DeviceConfig) -> int:
-    max_tokens = get_max_batch_tokens(model, device_config)
+def get_max_row_length(model: Model, device_config: DeviceConfig, fraction: float = 1) -> int:
+    max_tokens = int(fraction * get_max_batch_tokens(model, device_config))
     return min(MAX_ROW_LENGTH[device_config.device.type], max_tokens)
 
 
-def create_finetuning_task(
-    name: str,
+def start_run(
+    run: Run[Settings],
+    settings: Settings,
     model: Model,
-    dataset: Dataset,
-    settings: FinetuneSettings,
-    device_config: DeviceConfig,
-    save_model: Callable[[Path], None],
+    dataset: FinetuningInputs,
     collate: Callable[..., Batch] = pack_examples,
-) -> Task:
-    """Return the task of next-token prediction on the answers."""
-    tokenizer, training = dataset.checkpoint.tokenizer, dataset.training
+) -> tuple[Callable[[int], list[Batch]], list[Batch], list[int]]:
+    """Return what `train` needs of the data: `get_batches`, the validation batches and a prompt."""
+    training, name = dataset.training, settings.script.removeprefix("finetune_")
+    run.start(settings, name, suggest_sample_flags(training), is_pretrained=True)
     validation = dataset.validation or training[:MAX_VALIDATION_EXAMPLES]
-    max_row_length = get_max_row_length(model, device_config)
+    max_row_length, use_buckets = get_max_row_length(model, run.device_config), False
 
-    def get_batches(step: int, use_buckets: bool) -> list[Batch]:
+    def get_batches(step: int) -> list[Batch]:
         per_step = settings.batch_size * settings.grad_accum
         indices = get_step_indices(step, len(training), per_step, settings.seed)
         examples = [training[index] for _, index in indices]
         rows = split_into_micro_batches(examples, settings.batch_size, max_row_length)
         return [collate(row, use_buckets) for row in rows]
 
-    # Buckets add up to a quarter of padding, which only a CUDA graph repays.
-    token_count = sum(batch.tokens.numel() for batch in get_batches(0, use_buckets=False))
-    step_flops = token_count * estimate_flops_per_token(model, 0)
-    use_buckets = can_capture_step(model, settings, device_config, step_flops)
+    # Buckets add up to a quarter of padding, which only a CUDA graph amortizes.
+    if use_buckets := can_capture_step(model, run, get_batches(0)):
+        max_row_length = get_max_row_length(model, run.device_config, CAPTURED_MEMORY_FRACTION)
     validation_rows = split_into_micro_batches(validation, settings.batch_size, max_row_length)
-    return Task(
-        name=name,
-        tokenizer=tokenizer,
-        get_batches=partial(get_batches, use_buckets=use_buckets),
-        validation_batches=[collate(row) for row in distributed.shard_by_rank(validation_rows)],
-        compute_losses=partial(compute_token_losses, label_smoothing=settings.label_smoothing),
-        evaluate=lambda batches: evaluate_loss(model, batches, tokenizer, device_config),
-        save_model=save_model,
-        preview_prompt=validation[0].sequences[0].get_prompt(),
-        sample_flags=suggest_sample_flags(training),
-        is_pretrained=True,
-    )
+    validation_batches = [collate(row) for row in distributed.shard_by_rank(validation_rows)]
+    return get_batches, validation_batches, validation[0].sequences[0].get_prompt()
 
 
 def suggest_sample_flags(examples: list[Example]) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pocketlm import distributed
+from pocketlm.data.batch import Batch
 from pocketlm.device import get_peak_flops
 from pocketlm.errors import UserError, import_optional
 from pocketlm.modeling import Model, count_parameters
@@ -26,6 +27,7 @@ LOG_FORMATS = {
     "bits_per_byte": "bits/byte {:.3f}",
     "accuracy": "ranked correctly {:.1%}",
     "grad_norm": "grad norm {:.2f}",
+    "lr": "lr {:.2g}",
     "tokens_per_second": "{:,.0f} tokens/s",
     "mfu": "MFU {:.1%}",
     "peak_memory_mb": "peak memory {:,.0f} MB",
@@ -35,39 +37,35 @@ PLOT_INTERVAL = 60  # seconds
 
 
 def format_metrics(row: dict[str, Any]) -> str:
-    return ", ".join(spec.format(row[key]) for key, spec in LOG_FORMATS.items() if key in row)
+    formats = LOG_FORMATS | {key: key + " {:.4g}" for key in row if key not in LOG_FORMATS}
+    return ", ".join(spec.format(row[key]) for key, spec in formats.items() if key in row)
 
 
-def check_finite(value: float, step: int, settings: LoopSettings) -> None:
-    if not math.isfinite(value):
-        raise UserError(
-            f"the loss is not finite at step {step}; any earlier checkpoint is intact. Start again "
-            f"with a lower --lr than {settings.lr:g}, more --warmup or --dtype float32"
-        )
-
-
-def estimate_flops_per_token(model: Model, context: int) -> float:
+def estimate_flops_per_token(model: Model, settings: LoopSettings) -> float:
     """A weight costs 2 FLOPs forward, 2 for the input's gradient and, if trained, 2 for its own."""
+    context = settings.context if settings.has_fixed_shapes else 0  # examples are mostly short
     attention_flops = 12 * model.config.layers * model.config.width * context
     return 4 * count_parameters(model) + 2 * count_parameters(model, True) + attention_flops
 
 
 class MetricsLogger:
-    def __init__(self, run: Run[Any], settings: LoopSettings, flops_per_token: float) -> None:
+    def __init__(self, run: Run[Any], model: Model, validation_batches: list[Batch]) -> None:
         self.directory, self.path = run.directory, run.directory / "metrics.jsonl"
-        self.settings, self.device = settings, run.device_config.device
-        self.flops_per_token = flops_per_token
+        self.model, self.device = model, run.device_config.device
+        self.settings = settings = run.settings
+        self.flops_per_token = estimate_flops_per_token(model, settings)
+        self.validation_tokens = sum(batch.tokens.numel() for batch in validation_batches)
         self.rows: list[dict[str, Any]] = []
         self.pending_steps: list[tuple[int, float, Tensor, Tensor]] = []  # still on the device
-        self.tensorboard = None
+        self.step, self.tensorboard = run.step, None
         if distributed.is_main_process():
-            self.truncate_log(run.state.step, run.state.evaluated_step)
+            self.truncate_log(run.step, run.evaluated_step)
             if settings.tensorboard:
                 library = import_optional("torch.utils.tensorboard", "tensorboard", "--tensorboard")
-                log_directory, next_step = run.directory / "tensorboard", run.state.step + 1
+                log_directory, next_step = run.directory / "tensorboard", run.step + 1
                 self.tensorboard = library.SummaryWriter(log_directory, purge_step=next_step)
         total = None if settings.steps == MAX_STEPS else settings.steps
-        self.progress = ProgressBar("Training", total, "step", run.state.step)
+        self.progress = ProgressBar("Training", total, "step", run.step)
         self.token_count, self.seconds = 0, 0.0  # of training, without evaluations and saves
         self.last_flush_time = self.last_plot_time = time.perf_counter()
 
@@ -80,6 +78,7 @@ class MetricsLogger:
             temporary_path.write_text("".join(json.dumps(row) + "\n" for row in self.rows))
 
     def log_step(self, step: int, lr: float, loss: Tensor, grad_norm: Tensor, tokens: int) -> None:
+        self.step = step
         self.token_count += tokens * distributed.get_world_size()
         self.pending_steps.append((step, lr, loss, grad_norm))
         if loss.is_cpu or len(self.pending_steps) == GPU_FLUSH_INTERVAL:
@@ -95,12 +94,13 @@ class MetricsLogger:
         self.last_flush_time = now
         norms, throughput = torch.stack(grad_norms).tolist(), self.measure_throughput()
         for step, lr, loss_sum, grad_norm in zip(steps, lrs, loss_sums, norms, strict=True):
-            check_finite(loss_sum, step, self.settings)
+            self.check_finite(loss_sum, step)
             row = {"train_loss": loss_sum / distributed.get_world_size(), "lr": lr} | throughput
             if math.isfinite(grad_norm):  # in float16 it can overflow, and the step is skipped
                 row["grad_norm"] = grad_norm
             self.write_row(step, row)
-            self.progress.update(1, format_metrics(row))
+            self.progress.set_postfix_str(format_metrics(row), refresh=False)
+            self.progress.update(1)
 
     def measure_throughput(self) -> dict[str, float]:
         tokens_per_second = self.token_count / self.seconds
@@ -112,25 +112,40 @@ class MetricsLogger:
             row["peak_memory_mb"] = round(torch.cuda.max_memory_allocated(self.device) / 1e6)
         return row
 
-    def get_seconds_per_token(self) -> float:
-        return self.seconds / max(self.token_count, 1)
+    def estimate_evaluation_seconds(self) -> float:
+        """An evaluation takes a third of training's time per token."""
+        token_count = self.validation_tokens * distributed.get_world_size()
+        return token_count * self.seconds / max(self.token_count, 1) / 3
+
+    def check_finite(self, value: float, step: int) -> None:
+        if not math.isfinite(value):
+            raise UserError(
+                f"the loss is not finite at step {step}; any earlier checkpoint is intact. Start "
+                f"again with an --lr below {self.settings.lr:g}, more --warmup or --dtype float32"
+            )
 
     @contextmanager
     def pause_timer(self) -> Iterator[None]:
+        """Enclose an evaluation or a save, neither of which may get weights that have diverged."""
         self.flush()
+        weights = [weight.detach() for weight in self.model.parameters() if weight.requires_grad]
+        self.check_finite(float(torch.nn.utils.get_total_norm(weights)), self.step)
         yield
         self.last_flush_time = time.perf_counter()
 
-    def log_evaluation(self, step: int, scores: dict[str, float], preview: str) -> None:
-        row = {key: score for key, score in scores.items() if key in LOG_FORMATS}
-        row["val_loss"] = scores["loss"]
+    def log_evaluation(self, step: int, scores: dict[str, float]) -> None:
+        self.check_finite(scores["loss"], step)
+        row = {key: float(score) for key, score in scores.items() if key != "tokens"}
+        row["val_loss"] = row.pop("loss")
         previous_row = self.rows[-1] if self.rows else {}
-        logger.info(f"step {step}: {format_metrics(previous_row | row)}")
-        if preview:
-            logger.info(f"  sample: {preview!r}")
+        shown = {key: value for key, value in (previous_row | row).items() if key != "step"}
+        logger.info(f"step {step}: {format_metrics(shown)}")
         self.write_row(step, row)
         if time.perf_counter() - self.last_plot_time > PLOT_INTERVAL:
             self.plot_losses()
+
+    def log_sample(self, text: str) -> None:
+        logger.info(f"  sample: {text!r}")
 
     def write_row(self, step: int, row: dict[str, float]) -> None:
         self.rows.append({"step": step} | row)

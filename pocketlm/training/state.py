@@ -15,7 +15,7 @@ from pocketlm.errors import UserError
 from pocketlm.storage import expand_path, read_metadata, write_tensors
 from pocketlm.training.config import LoopSettings, Settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Format 1's implicit values of the settings that format 2 added.
 # fmt: off
 FORMAT_1_SETTINGS: dict[str, Any] = dict(
@@ -31,7 +31,9 @@ FORMAT_1_SCRIPT_SETTINGS: dict[str, dict[str, Any]] = {
 
 
 @dataclass
-class TrainerState:
+class Progress:
+    """The stored part of a run's progress."""
+
     script: str
     inputs: str = ""  # a hash of the data and the base model
     step: int = 0  # completed steps
@@ -44,32 +46,12 @@ class TrainerState:
     seconds: float = 0.0  # wall-clock time, summed over resumes
     start_date: str = field(default_factory=lambda: date.today().isoformat())  # for chat templates
 
-    def record_evaluation(self, loss: float) -> None:
-        self.evaluated_step = self.step
-        self.evaluations_since_best += 1
-        if self.step == 0:
-            self.initial_loss, self.evaluations_since_best = loss, 0
-        elif loss < self.best_loss:
-            self.best_loss, self.best_step, self.evaluations_since_best = loss, self.step, 0
-
-    def should_stop_early(self, settings: LoopSettings) -> bool:
-        return 0 < settings.patience <= self.evaluations_since_best
-
-    def reset_best_loss(self) -> None:
-        self.best_loss, self.evaluations_since_best = math.inf, 0
-
-    def begin_extension(self) -> None:
-        """Reset early stopping, as the learning rate rises again, and the loss with it."""
-        self.finished = False
-        self.initial_loss = self.best_loss if math.isfinite(self.best_loss) else None
-        self.reset_best_loss()
-
 
 @dataclass(frozen=True)
 class StoredRun:
     directory: Path
     version: int  # of the file, before migration
-    state: TrainerState
+    state: Progress
     settings: dict[str, Any]  # resolved
     arguments: dict[str, Any]  # as the user gave them
     scaler: dict[str, Any]
@@ -85,7 +67,7 @@ def read_stored_run(directory: Path) -> StoredRun:
     content, version = json.loads(metadata["run"]), int(metadata["version"])
     if version == 1:
         content = migrate_format_1(content)
-    return StoredRun(directory, version, TrainerState(**content.pop("state")), **content)
+    return StoredRun(directory, version, Progress(**content.pop("state")), **content)
 
 
 def migrate_format_1(content: dict[str, Any]) -> dict[str, Any]:
@@ -96,9 +78,9 @@ def migrate_format_1(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_stored_run(
-    directory: Path, tensors: dict[str, Tensor], state: TrainerState, **content: dict[str, Any]
+    directory: Path, tensors: dict[str, Tensor], progress: Progress, content: dict[str, Any]
 ) -> None:
-    run = json.dumps(content | {"state": asdict(state)})
+    run = json.dumps(content | {"state": asdict(progress)})
     write_tensors(directory / RESUME_FILE, tensors, version=str(FORMAT_VERSION), run=run)
 
 

@@ -1,43 +1,37 @@
-"""The cross-entropy loss of next-token prediction, and the metrics derived from it.
+"""The cross-entropy loss, in less time and memory than torch's, and the score of a sequence.
 
 Shapes:  N targets   V vocabulary size
 """
 
-import math
-from collections.abc import Iterable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pocketlm import distributed
 from pocketlm.data.batch import IGNORE_INDEX, Batch
+from pocketlm.data.packing import MAX_ROW_LENGTH, pack_examples, split_into_rows
+from pocketlm.data.sft import Example, TokenizedSequence
 from pocketlm.device import DeviceConfig, autocast
-from pocketlm.tokenization.tokenizer import Tokenizer
+from pocketlm.modeling import Model
 
 # Logits per chunk. On a CPU, a chunk should fit in the cache.
 CPU_CHUNK_SIZE, GPU_CHUNK_SIZE = 2**19, 2**26
 
 
-def compute_logits(model: nn.Module, batch: Batch) -> Tensor:
-    mask = batch.packing.build_mask() if batch.packing else None
-    predict_at = slice(None) if batch.predict_at is None else batch.predict_at
-    return model(batch.tokens, batch.positions, mask, predict_at=predict_at)
-
-
-def compute_token_losses(logits: Tensor, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
-    """Return the negative log-likelihood (N,) of each target."""
-    logits, targets = logits.flatten(0, 1), batch.targets.flatten()
-    cross_entropy = partial(F.cross_entropy, reduction="none", label_smoothing=label_smoothing)
+def cross_entropy(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    """Return F.cross_entropy (N,) of each target (B, T) under its logits (B, T, V)."""
+    logits, targets = logits.flatten(0, 1), targets.flatten()
+    compute_losses = partial(F.cross_entropy, reduction="none", label_smoothing=label_smoothing)
     if torch.compiler.is_compiling():  # the compiler fuses the conversion to float32
-        return cross_entropy(logits.float(), targets)
+        return compute_losses(logits.float(), targets)
     row_count = max(1, (CPU_CHUNK_SIZE if logits.is_cpu else GPU_CHUNK_SIZE) // logits.shape[1])
     if logits.requires_grad:
         return ChunkedCrossEntropy.apply(logits, targets, label_smoothing, row_count)
     chunks = zip(logits.split(row_count), targets.split(row_count), strict=True)
-    return torch.cat([cross_entropy(rows.float(), row_targets) for rows, row_targets in chunks])
+    return torch.cat([compute_losses(rows.float(), row_targets) for rows, row_targets in chunks])
 
 
 class ChunkedCrossEntropy(torch.autograd.Function):
@@ -69,15 +63,22 @@ class ChunkedCrossEntropy(torch.autograd.Function):
 
 
 @torch.no_grad()
+def compute_log_probabilities(
+    model: nn.Module, batch: Batch, device_config: DeviceConfig
+) -> Tensor:
+    """Return the log-probability (N,) of each target."""
+    batch = batch.to(device_config.device)
+    with autocast(device_config):
+        return -cross_entropy(model(batch.tokens, **batch.get_layout()), batch.targets).cpu()
+
+
 def compute_sequence_log_probabilities(
     model: nn.Module, batch: Batch, device_config: DeviceConfig
 ) -> Tensor:
     """Return the log-probability of the targets of each sequence in a packed batch."""
     sequence_count = len(batch.packing.unpack_index) if batch.packing else 1
-    batch = batch.to(device_config.device)
-    with autocast(device_config):
-        losses = compute_token_losses(compute_logits(model, batch), batch)
-    return sum_by_sequence(-losses, batch, sequence_count).cpu()
+    log_probabilities = compute_log_probabilities(model, batch, device_config)
+    return sum_by_sequence(log_probabilities, batch, sequence_count)
 
 
 def sum_by_sequence(values: Tensor, batch: Batch, sequence_count: int) -> Tensor:
@@ -85,24 +86,24 @@ def sum_by_sequence(values: Tensor, batch: Batch, sequence_count: int) -> Tensor
     return values.new_zeros(sequence_count).index_add(0, batch.sequence_ids, values)
 
 
-@torch.no_grad()
-def evaluate_loss(
-    model: nn.Module, batches: Iterable[Batch], tokenizer: Tokenizer, device_config: DeviceConfig
-) -> dict[str, float]:
-    """Evaluate a model in eval mode. Under torchrun, each process passes its shard of batches."""
-    batch_losses, token_count, byte_count = [], 0, 0
-    for batch in batches:
-        targets = batch.targets[batch.targets != IGNORE_INDEX].numpy()
-        token_count += len(targets)
-        byte_count += int(tokenizer.byte_counts[targets].sum())
-        batch = batch.to(device_config.device)
-        with autocast(device_config):
-            batch_losses.append(compute_token_losses(compute_logits(model, batch), batch).sum())
-    local_sums = sum(map(float, batch_losses)), token_count, byte_count
-    loss_sum, total_tokens, total_bytes = distributed.all_reduce_sum(*local_sums)
-    return {
-        "loss": loss_sum / total_tokens,
-        "perplexity": math.exp(min(loss_sum / total_tokens, 700)),
-        "bits_per_byte": loss_sum / math.log(2) / max(total_bytes, 1),  # tokenizer-independent
-        "tokens": int(total_tokens),
-    }
+def score_tokens(
+    model: Model, pairs: list[tuple[list[int], list[int]]], device_config: DeviceConfig
+) -> list[list[float]]:
+    """Score each token of each (prompt, continuation), past the context as generation does."""
+    context, examples = model.config.context, []  # for each pair, one example per window
+    for window, remaining in pairs:
+        windows = []
+        while remaining:
+            window = window if len(window) <= context else window[-(context * 3 // 4) :]
+            targets = remaining[: context + 1 - len(window)]
+            mask = [0] * len(window) + [1] * len(targets)
+            window, remaining = window + targets, remaining[len(targets) :]
+            windows.append(Example([TokenizedSequence.from_lists(window, mask)]))
+        examples.append(windows)
+    scores: dict[Example, Tensor] = {}
+    max_length = min(MAX_ROW_LENGTH[device_config.device.type], 2048)
+    for row in split_into_rows([*chain(*examples)], max_length) if any(examples) else []:
+        values = compute_log_probabilities(model, pack_examples(row), device_config)
+        counts = [example.sequences[0].loss_mask.count(1) for example in row]
+        scores.update(zip(row, values.split(counts), strict=True))
+    return [[value for w in windows for value in scores[w].tolist()] for windows in examples]
