@@ -64,7 +64,9 @@ def calculate(expression: str) -> str:
     value = evaluate_node(ast.parse(expression.strip(), mode="eval").body)
     if not math.isfinite(value):
         raise OverflowError("the result is out of range")
-    return str(value) if isinstance(value, int) else f"{value:.12g}"
+    # A float holds integers up to 2**53 exactly, and 15 digits of any other number.
+    is_exact = isinstance(value, int) or (value.is_integer() and abs(value) < 2**53)
+    return str(int(value)) if is_exact else f"{value:.15g}"
 
 
 def count_days(start: str, end: str) -> int:

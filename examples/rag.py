@@ -6,6 +6,7 @@ python -m examples.rag --documents notes/ --question "When is the exam?"
 import argparse
 import io
 import json
+import logging
 import math
 import operator
 import re
@@ -163,7 +164,8 @@ def print_answer(model: pocketlm.LanguageModel, question: str, hits: list[Hit]) 
     messages = build_messages(question, hits)
     remaining_tokens = model.module.config.context - model.count_tokens(messages)
     max_new_tokens = min(MAX_ANSWER_TOKENS, remaining_tokens)
-    for text in model.stream(messages, temperature=0, max_new_tokens=max_new_tokens):
+    # A small model answers in its first paragraph, and greedy decoding then repeats itself.
+    for text in model.stream(messages, temperature=0, max_new_tokens=max_new_tokens, stop="\n\n"):
         print(text, end="", flush=True)
     print("\nSources:", ", ".join(dict.fromkeys(hit["source"] for hit in hits)))
 
@@ -177,6 +179,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Answer questions about a directory of text.")
     parser.add_argument("--documents", nargs="+", help="files or directories (default: our docs)")
     parser.add_argument("--encoding", default="utf-8", help="encoding of the documents")
+    parser.add_argument("--columns", nargs="+", help="keys of the records, as in text=title,body")
     parser.add_argument("--question", action="append", help="may repeat (default: standard input)")
     parser.add_argument("--ckpt", default=DEFAULT_MODEL, help="run, adapter or Hub model")
     parser.add_argument("--retrieve-only", action="store_true", help="print the hits as JSON")
@@ -186,7 +189,9 @@ def main(argv: list[str] | None = None) -> None:
             stream.reconfigure(encoding="utf-8", errors="replace")
     try:
         paths = arguments.documents or DEFAULT_DOCUMENTS
-        retriever = Retriever(pocketlm.read_documents(paths, encoding=arguments.encoding))
+        retriever = Retriever(
+            pocketlm.read_documents(paths, encoding=arguments.encoding, columns=arguments.columns)
+        )
         model = None
         for question in arguments.question or read_questions():
             hits = retriever.find_hits(question)
@@ -206,4 +211,6 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("pocketlm").setLevel(logging.INFO)  # names the skipped files and keys
     main()

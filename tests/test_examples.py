@@ -3,6 +3,9 @@ import os
 import random
 import re
 import shutil
+import subprocess
+import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +13,15 @@ import pytest
 
 import pocketlm
 from examples import agent, compare_runs, finetune_agent, rag
-from helpers import EDGE_CASE_TEXTS, ROOT, make_random_texts, read_metric, require_data_file
+from helpers import (
+    EDGE_CASE_TEXTS,
+    ROOT,
+    make_random_texts,
+    read_metric,
+    require_data_file,
+    require_pretrained,
+    write_records,
+)
 from pocketlm.tokenization.messages import parse_response
 
 NOTEBOOK = ROOT / "examples" / "tutorial.ipynb"
@@ -120,6 +131,35 @@ def test_rag_prompt_fits_the_context(trained_runs, text_file):
         rag.fit_to_context(model, "cat? " * 100, hits)
 
 
+def test_rag_names_the_files_and_keys_that_it_skips(tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "slides.pdf").write_bytes(b"%PDF-1.7")
+    write_records(tmp_path / "notes" / "a.jsonl", [{"title": "Exam", "text": "It is on Monday."}])
+    flags = ["--documents", tmp_path / "notes", "--retrieve-only", "--question", "Monday"]
+    command = [sys.executable, "-m", "examples.rag", *flags]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert "slides.pdf" in result.stderr and "Unused keys: title" in result.stderr
+    assert len(json.loads(result.stdout)) == 1
+
+
+def test_rag_accepts_the_flag_that_its_error_advises(run_script, run_expecting_error):
+    write_records("a.jsonl", [{"heading": "Exam", "body": "It is on Monday."}])
+    command = ["examples.rag", "--documents", "a.jsonl", "--retrieve-only", "--question", "exam"]
+    assert "--columns text=KEY" in run_expecting_error(*command)
+    [hit] = json.loads(run_script(*command, "--columns", "text=heading,body").stdout)
+    assert hit["text"].strip() == "Exam\nIt is on Monday."
+
+
+def test_rag_answers_its_documented_question_without_looping(run_script):
+    require_pretrained(rag.DEFAULT_MODEL)
+    page = (ROOT / "docs" / "examples.md").read_text(encoding="utf-8")
+    [(documents, question)] = re.findall(r'--documents (\S+) --question "([^"]*)"\n', page)
+    output = run_script("examples.rag", "--documents", ROOT / documents, "--question", question)
+    words = output.stdout.partition("\nSources:")[0].split()
+    trigram_counts = Counter(zip(words, words[1:], words[2:], strict=False))
+    assert len(words) > 3 and max(trigram_counts.values()) <= 2
+
+
 def test_errors_are_one_line(run_expecting_error, tmp_path):
     (tmp_path / "blank.txt").write_text(" \n")
     assert "absent" in run_expecting_error("examples.rag", "--documents", "absent")
@@ -187,6 +227,15 @@ def test_agent_stops_at_max_turns():
 def test_calculator_follows_python_arithmetic():
     expected = {" 2 + 3 * -4": "-10", "2**64": str(2**64), "0.1 + 0.2": "0.3", "+7 % 4 / 3": "1"}
     assert {expression: agent.calculate(expression) for expression in expected} == expected
+
+
+def test_calculator_keeps_every_significant_digit():
+    assert agent.calculate("12345678901234/2") == "6172839450617"
+    assert agent.calculate("12345678901235/2") == "6172839450617.5"
+    generator = random.Random(0)
+    for _ in range(100):
+        quotient, divisor = generator.randrange(2**53), generator.randint(1, 1000)
+        assert agent.calculate(f"{quotient * divisor} / {divisor}") == str(quotient)
 
 
 @pytest.mark.parametrize(
