@@ -16,13 +16,7 @@ from pocketlm.modeling import Model
 from pocketlm.modeling.fingerprint import is_reference_architecture
 from pocketlm.process import print_text, run_command
 from pocketlm.progress import logger
-from pocketlm.storage import (
-    TEMPORARY_SUFFIX,
-    create_temporary_path,
-    expand_path,
-    reserve_path,
-    write_atomically,
-)
+from pocketlm.storage import TEMPORARY_SUFFIX, create_temporary_path, expand_path, write_atomically
 from pocketlm.tokenization.chat_template import ChatTemplate
 
 
@@ -44,65 +38,66 @@ class ExportSettings(CheckpointSettings):
     device: str = option("cpu", "device that holds the model during the export")
 
 
+def check_output_path(path: Path) -> None:
+    """Accept a new path, or a directory that is empty except for an export's temporary files."""
+    is_empty = path.is_dir() and all(e.match(f".*{TEMPORARY_SUFFIX}") for e in path.iterdir())
+    if path.exists() and not is_empty:
+        raise UserError(f"{format_path(path)} exists; choose another --out")
+
+
+def prepare_output_path(name: str) -> Path:
+    check_output_path(path := expand_path(name).absolute())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def select_template(checkpoint: Checkpoint) -> ChatTemplate | None:
+    """Store in the tokenizer the template that sampling uses, unless the model has none."""
+    has_template = checkpoint.tokenizer.config.get("chat_template")
+    return ChatTemplate(checkpoint.tokenizer) if has_template else None
+
+
 def export_directory(path: Path, model: Model, checkpoint: Checkpoint) -> None:
     """Write to a temporary directory first, so that a failed export leaves `path` unchanged."""
-    # An existing empty directory is kept: it may be the working directory or a mount point.
-    is_new = not path.exists()
-    with create_temporary_path(path if is_new else path / "model") as temporary_path:
+    select_template(checkpoint)
+    with create_temporary_path(path / "model" if path.exists() else path) as temporary_path:
         temporary_path.mkdir()
         save_model(temporary_path, model, checkpoint.tokenizer, parent=checkpoint)
-        if not path.exists():
-            temporary_path.rename(path)  # fails if another export has filled it meanwhile
-        elif reserve_path(path / "config.json"):
+        check_output_path(path)
+        if path.exists():  # it may be the working directory or a mount point, so it is kept
             for file in list(temporary_path.iterdir()):
-                file.replace(path / file.name)
+                file.rename(path / file.name)
         else:
-            raise UserError(f"{path} exists; choose another --out")
+            temporary_path.rename(path)
 
 
 def export_gguf(path: Path, model: Model, checkpoint: Checkpoint, use_q8_0: bool) -> None:
-    has_template = checkpoint.tokenizer.config.get("chat_template")
-    template = ChatTemplate(checkpoint.tokenizer) if has_template else None
-    with write_atomically(path, overwrite=False) as temporary_path:
+    template, modelfile = select_template(checkpoint), path.with_suffix(".Modelfile")
+    with write_atomically(path) as temporary_path:
         write_gguf(temporary_path, model.cpu(), checkpoint, use_q8_0)
-    if template and reserve_path(modelfile := path.with_suffix(".Modelfile")):
-        modelfile.write_text(format_modelfile(path.name, template), encoding="utf-8")
+        check_output_path(path)
+    if template and not modelfile.exists() and (text := format_modelfile(path.name, template)):
+        modelfile.write_text(text, encoding="utf-8")
         logger.info(f"For Ollama: ollama create my-model -f {format_path(modelfile)}")
-
-
-def is_empty_directory(path: Path) -> bool:
-    """Whether `path` is empty, except for the temporary directory of a killed export."""
-    return path.is_dir() and all(e.match(f".model.*{TEMPORARY_SUFFIX}") for e in path.iterdir())
-
-
-def select_dtype(name: str, checkpoint: Checkpoint) -> torch.dtype:
-    if name != "auto":
-        return getattr(torch, name)
-    # A merged update is small, and the 16 bits of most published models cannot represent it.
-    return torch.float32 if checkpoint.adapter else checkpoint.get_stored_dtype()
 
 
 def export(settings: ExportSettings) -> Path:
     if not settings.out:
         raise UserError("--out is required, as in --out merged/ or --out model.gguf")
-    path = expand_path(settings.out).absolute()
-    is_gguf = path.suffix.lower() == ".gguf"
-    if path.exists() and (is_gguf or not is_empty_directory(path)):
-        raise UserError(f"{settings.out} exists; choose another --out")
+    is_gguf = Path(settings.out).suffix.lower() == ".gguf"
     if settings.quantize and not is_gguf:
         raise UserError(f"--quantize {settings.quantize} is for GGUF files; end --out with .gguf")
     if is_gguf and settings.dtype not in ("auto", "float16"):
         raise UserError(f"--dtype {settings.dtype} is for directories; omit it for a GGUF file")
-
-    checkpoint = open_checkpoint(settings.ckpt)
+    path, checkpoint = prepare_output_path(settings.out), open_checkpoint(settings.ckpt)
     if is_gguf and not is_reference_architecture(checkpoint.config):
-        raise UserError(
-            "the model file is edited, but llama.cpp runs only stock architectures; "
-            "export a directory instead"
-        )
-    dtype = torch.float16 if is_gguf else select_dtype(settings.dtype, checkpoint)
+        raise UserError("the model is edited, so llama.cpp cannot run it; export a directory")
+
+    # A merged update is small, and the 16 bits of most published models cannot represent it.
+    dtype = torch.float32 if checkpoint.adapter else checkpoint.get_stored_dtype()
+    if is_gguf or settings.dtype != "auto":
+        dtype = torch.float16 if is_gguf else getattr(torch, settings.dtype)
     model = load_weights(checkpoint, DeviceConfig(select_device(settings.device), dtype))
-    path.parent.mkdir(parents=True, exist_ok=True)
     if is_gguf:
         export_gguf(path, model, checkpoint, use_q8_0=bool(settings.quantize))
     else:

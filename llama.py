@@ -202,11 +202,17 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
         self.epsilon = epsilon
-        self.norm_kernel = torch.rms_norm
+        self.norm_kernel = torch.rms_norm  # `eager_rms_norm`, fused
 
     def forward(self, hidden: Tensor) -> Tensor:
         weight = self.weight.type_as(hidden)
         return self.norm_kernel(hidden, weight.shape, weight, self.epsilon)
+
+
+def eager_rms_norm(hidden: Tensor, shape: torch.Size, weight: Tensor, epsilon: float) -> Tensor:
+    """RMSNorm, step by step. Assign it to `norm_kernel` to run it."""
+    mean_square = hidden.float().square().mean(dim=-1, keepdim=True)  # 16 bits could overflow
+    return (hidden / torch.sqrt(mean_square + epsilon)).type_as(hidden) * weight
 
 
 # Rotary position embedding, or RoPE (Su et al. 2021). Channels i and i + D/2 of a head form a

@@ -74,7 +74,7 @@ def create_temporary_path(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def write_atomically(path: Path, overwrite: bool = True) -> Iterator[Path]:
+def write_atomically(path: Path) -> Iterator[Path]:
     """Yield a temporary file, and rename it to `path` once it is complete."""
     with create_temporary_path(path) as temporary_path:
         temporary_path.touch()
@@ -83,8 +83,6 @@ def write_atomically(path: Path, overwrite: bool = True) -> Iterator[Path]:
         temporary_path.chmod(default_mode)
         with open(temporary_path, "rb+") as file:
             os.fsync(file.fileno())
-        if not (overwrite or reserve_path(path)):
-            raise UserError(f"{path} exists; choose another --out")
         replace_file(temporary_path, path)
 
 

@@ -13,8 +13,10 @@ from pocketlm.errors import UserError, import_optional
 from pocketlm.llama import LlamaConfig, compute_rope_frequencies
 from pocketlm.modeling import Model, ModelConfig, get_family
 from pocketlm.modeling.hf_config import to_hf_name
+from pocketlm.progress import logger
 from pocketlm.tokenization.bpe import GPT2_PATTERN
-from pocketlm.tokenization.chat_template import PLAIN_TEMPLATE, ChatTemplate
+from pocketlm.tokenization.chat_template import ChatTemplate
+from pocketlm.tokenization.messages import dump_json
 from pocketlm.tokenization.tokenizer import SMOLLM_PATTERN, Tokenizer, get_merges, is_byte_token
 
 LLAMA3_PATTERN = (
@@ -126,6 +128,8 @@ def add_generation_metadata(writer: Any, checkpoint: Checkpoint) -> None:
         writer.add_pad_token_id(metadata["pad_token_id"])
     other_stop_ids = sorted(tokenizer.stop_token_ids - {tokenizer.eos_token_id})
     setters = writer.add_eot_token_id, writer.add_eom_token_id
+    if surplus_ids := other_stop_ids[len(setters) :]:
+        logger.warning(f"GGUF holds three stop tokens, so llama.cpp may not stop at {surplus_ids}")
     for add_token_id, id in zip(setters, other_stop_ids, strict=False):
         add_token_id(id)
     if tokenizer.config.get("chat_template"):
@@ -137,12 +141,39 @@ def add_generation_metadata(writer: Any, checkpoint: Checkpoint) -> None:
             writer.add_float32(f"general.sampling.{SAMPLING_KEYS[key]}", value)
 
 
-def format_modelfile(gguf_name: str, template: ChatTemplate) -> str:
-    """Return a Modelfile. Ollama substitutes its own template, which has no system prompt."""
-    lines = [f'FROM "./{gguf_name}"' if " " in gguf_name else f"FROM ./{gguf_name}"]
-    if template.source.endswith(PLAIN_TEMPLATE):
-        system = "{{ if .System }}{{ .System }}\n{{ end }}"
-        lines.append(f'TEMPLATE """{system}Instruction: {{{{ .Prompt }}}}\nOutput:"""')
-    elif system_prompt := template.get_default_system_prompt():
-        lines.append(f'SYSTEM """{system_prompt}"""')
-    return "\n".join(lines) + "\n"
+# Ollama's templates are in Go's syntax. This one puts constant text between the messages. Like
+# sample.py, it removes the space that an answer's first token may start with.
+OLLAMA_TEMPLATE = """\
+{{- if .System }}{{ %(before_system)s }}{{ .System }}{{ %(after_system)s }}
+{{- else }}{{ %(before_user)s }}{{ end }}
+{{- range $index, $_ := .Messages }}{{ $is_last := eq (len (slice $.Messages $index)) 1 }}
+{{- if eq .Role "user" }}{{ .Content }}
+  {{- if $is_last }}{{ %(generation_prompt)s }}{{ else }}{{ %(after_user)s }}{{ end }}
+{{- else if eq .Role "assistant" }}
+  {{- if eq (printf "%%.1s" .Content) " " }}{{ slice .Content 1 }}{{ else }}{{ .Content }}{{ end }}
+  {{- if not $is_last }}{{ %(after_assistant)s }}{{ end }}
+{{- end }}{{ end }}"""
+
+
+def format_modelfile(gguf_name: str, template: ChatTemplate) -> str | None:
+    """Translate `template` for Ollama, which does not run the Jinja template in a GGUF file."""
+    tokenizer = template.tokenizer
+
+    def get_delimiters(*roles: str) -> list[str]:
+        text = template.render([{"role": role, "content": "\0"} for role in roles], (), True)
+        return text.removeprefix(tokenizer.decode(tokenizer.bos_token_ids)).split("\0")
+
+    names = "before_user", "after_user", "after_assistant", "generation_prompt"
+    try:
+        texts = dict(zip(names, get_delimiters("user", "assistant", "user"), strict=True))
+    except (UserError, ValueError):
+        logger.warning("No Modelfile is written: the chat template omits or repeats messages")
+        return None
+    try:
+        texts["before_system"], texts["after_system"], _ = get_delimiters("system", "user")
+    except (UserError, ValueError):  # no system role, so its text starts the first message
+        texts["before_system"], texts["after_system"] = texts["before_user"], "\n\n"
+    literals = {name: dump_json(text) for name, text in texts.items()}
+    lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{OLLAMA_TEMPLATE % literals}"""']
+    stop_tokens = filter(None, (tokenizer.decode([id]) for id in sorted(tokenizer.stop_token_ids)))
+    return "\n".join([*lines, *(f'PARAMETER stop "{token}"' for token in stop_tokens), ""])

@@ -30,7 +30,7 @@ class Checkpoint:
     config: ModelConfig
     tokenizer: Tokenizer
     adapter: Adapter | None
-    special_token_ids: dict[str, Any]  # bos_token_id, eos_token_id and pad_token_id in config.json
+    special_token_ids: dict[str, Any]  # bos_token_id and pad_token_id in config.json
     generation_config: dict[str, Any]  # the content of generation_config.json
 
     def get_stored_dtype(self) -> torch.dtype:
@@ -70,8 +70,7 @@ def open_checkpoint(name: str, with_weights: bool = True) -> Checkpoint:
         name, config, content.get("pocketlm_signature") if fingerprint is None else fingerprint
     )
 
-    has_tokenizer = (source.directory / "tokenizer.json").exists()
-    tokenizer = load_tokenizer((source if has_tokenizer else base).directory, base.directory)
+    tokenizer = load_tokenizer(base.directory, source.directory)
     if tokenizer.vocab_size > config.vocab_size:
         raise UserError(
             f"{name}: tokenizer size {tokenizer.vocab_size:,} exceeds vocab_size "
@@ -81,8 +80,7 @@ def open_checkpoint(name: str, with_weights: bool = True) -> Checkpoint:
         require_weights(base)
         if adapter:
             check_base(source.directory, base)
-    id_keys = "bos_token_id", "eos_token_id", "pad_token_id"
-    token_ids = {key: content[key] for key in id_keys if key in content}
+    token_ids = {key: content[key] for key in ("bos_token_id", "pad_token_id") if key in content}
     generation_config = read_json(base.directory / "generation_config.json")
     return Checkpoint(source, base, config, tokenizer, adapter, token_ids, generation_config)
 

@@ -200,11 +200,9 @@ def save_model(
     """`parent` is the checkpoint that `model` was loaded from, whose metadata is carried over."""
     dtype = model.get_input_embedding().weight.dtype
     stop_ids = sorted(tokenizer.stop_token_ids)
-    content = serialize_config(model.config) | {
-        "torch_dtype": format_dtype(dtype),
-        "bos_token_id": tokenizer.start_token_id,
-        "eos_token_id": stop_ids if len(stop_ids) > 1 else tokenizer.eos_token_id,
-    }
+    eos = {"eos_token_id": stop_ids if len(stop_ids) > 1 else tokenizer.eos_token_id}
+    content = serialize_config(model.config) | eos
+    content |= {"torch_dtype": format_dtype(dtype), "bos_token_id": tokenizer.start_token_id}
     tensors = {
         to_hf_name(name, model.config): tensor.T if is_transposed(name) else tensor
         for name, tensor in get_unique_tensors(model).items()
@@ -212,7 +210,7 @@ def save_model(
     tokenizer.save(directory)
     write_json(directory / "config.json", content | (parent.special_token_ids if parent else {}))
     if parent and parent.generation_config:
-        write_json(directory / "generation_config.json", parent.generation_config)
+        write_json(directory / "generation_config.json", parent.generation_config | eos)
     write_tensors(directory / "model.safetensors", tensors)  # last, so that it marks completion
 
 

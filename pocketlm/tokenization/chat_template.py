@@ -34,6 +34,7 @@ PLAIN_TEMPLATE = (
     "{% else %}{{ message.content + '\\n' }}{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}Output:{% endif %}"
 )
+EMPTY_THINK_BLOCK = re.compile(r"<think>\s*</think>\s*\Z")
 Inputs = tuple[list[Message], list[Tool]]
 PROBE_QUESTION = make_user_message("probe_question")
 PROBE_ANSWER = {"role": "assistant", "content": "probe_answer"}
@@ -71,7 +72,7 @@ def compile_template(source: str) -> "Template":
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, today: date | None = None) -> None:
-        """Select the template, and store it in `tokenizer.config` so that it is saved."""
+        """Select the template for every script, and store it in `tokenizer.config` for saving."""
         self.tokenizer = tokenizer
         bos_token = tokenizer.get_named_token("bos_token")
         self.variables = {
@@ -89,14 +90,23 @@ class ChatTemplate:
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         self.source: str = source or ""
-        if not (self.source and self.emits_stop_token()):
+        if not (self.source and self.check_answer_ending()):
             self.source = ("{{ bos_token }}" if tokenizer.bos_token_ids else "") + PLAIN_TEMPLATE
         tokenizer.config["chat_template"] = self.source
+        self.has_opened_think_block = False  # format 2 then trained on a second block
 
-    def emits_stop_token(self) -> bool:
-        """Whether an answer ends in a stop token. In a base model's chat template, it may not."""
+    def check_answer_ending(self) -> bool:
+        """Whether an answer ends in a stop token. A base model may ship a template that it was
+        never trained on, and then its EOS token is not the template's."""
         ending = self.render_raw([PROBE_QUESTION, PROBE_ANSWER]).rpartition("probe_answer")[2]
-        return bool(self.tokenizer.stop_token_ids & set(self.encode(ending)))
+        has_stop_token = bool(self.tokenizer.stop_token_ids & set(self.encode(ending)))
+        if not has_stop_token:
+            logger.warning(
+                f"Using the plain template, as the model's ends an answer with {ending.strip()!r} "
+                "and no EOS token. To keep the model's, set eos_token in tokenizer_config.json "
+                "to the token that ends an answer"
+            )
+        return has_stop_token
 
     def renders_text(self, markers: list[str], messages: list[Message], **variables: Any) -> bool:
         try:
@@ -170,6 +180,9 @@ class ChatTemplate:
             add_generation_prompt=add_generation_prompt,
             enable_thinking=thinking,
         )
+        if add_generation_prompt and thinking and (block := EMPTY_THINK_BLOCK.search(text)):
+            self.has_opened_think_block = True  # the template has its own name for enable_thinking
+            return text[: block.start()] + THINK_START
         # DeepSeek-R1's prompt always opens a think block.
         return text.removesuffix(THINK_START) if add_generation_prompt and not thinking else text
 
@@ -216,17 +229,6 @@ class ChatTemplate:
         answer_ids.append(self.tokenizer.eos_token_id)
         stop_ids = self.tokenizer.stop_token_ids.intersection(answer_ids)
         return prompt_ids, answer_ids[: min(map(answer_ids.index, stop_ids)) + 1]
-
-    def get_default_system_prompt(self) -> str:
-        """Return the system prompt that the template inserts when the messages have none."""
-        try:
-            custom = self.render_raw([{"role": "system", "content": "\0"}, PROBE_QUESTION])
-        except UserError:
-            return ""
-        prefix, _, suffix = custom.partition("\0")
-        default = self.render_raw([PROBE_QUESTION])
-        is_comparable = default.startswith(prefix) and default.endswith(suffix)
-        return default[len(prefix) : len(default) - len(suffix)] if is_comparable else ""
 
 
 Prompt = str | Sequence[Message]

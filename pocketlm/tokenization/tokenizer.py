@@ -158,12 +158,13 @@ def get_split_pattern(spec: Spec) -> str | None:
 
 
 CHUNK_SIZE = 200_000  # characters encoded at once; tiktoken fails on a million consecutive spaces
-LAST_WORD_END = regex.compile(r"(?r)\S(?= )|\p{L}(?=[^\p{L}\p{M}|_>])")
+# The excluded characters follow a letter inside special tokens, which must stay whole.
+LAST_WORD_END = regex.compile(r"(?r)\S(?= )|\p{L}(?=[^\p{L}\p{M}|｜_▁>\]])")
 
 
 class Tokenizer:
     def __init__(
-        self, spec: dict[str, Any], config: dict[str, Any], stop_token_ids: Iterable[int] = ()
+        self, spec: dict[str, Any], config: dict[str, Any], stop_token_ids: Sequence[int] = ()
     ) -> None:
         """`spec` is the content of a tokenizer.json, and `config` of a tokenizer_config.json."""
         self.spec, self.config = spec, config
@@ -174,13 +175,13 @@ class Tokenizer:
         longest_first = sorted(self.special_tokens, key=len, reverse=True)
         self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
-        default_eos_id = next(iter(stop_token_ids), -1)
-        self.eos_token_id = added.get(self.get_named_token("eos_token"), default_eos_id)
-        self.eos_token = self.decode([self.eos_token_id])
-        if self.eos_token not in self.special_tokens:
+        eos_token = self.get_named_token("eos_token") or self.decode(stop_token_ids[:1])
+        if eos_token not in self.special_tokens:
             raise UserError(
-                "the tokenizer has no EOS token; set eos_token in tokenizer_config.json"
+                f"the EOS token {eos_token!r} is not a special token in tokenizer.json; "
+                "set eos_token in tokenizer_config.json to one"
             )
+        self.eos_token, self.eos_token_id = eos_token, added[eos_token]
         self.stop_token_ids = {self.eos_token_id, *stop_token_ids}
         self.bos_token_ids = get_bos_token_ids(spec)  # empty except in Llama 2 and 3
         self.start_token_id = self.bos_token_ids[0] if self.bos_token_ids else self.eos_token_id
@@ -208,11 +209,12 @@ class Tokenizer:
         return np.concatenate([self.backend.encode_to_array(c, special_tokens) for c in chunks])
 
     def encode_documents(self, text: str) -> np.ndarray:
-        """In a corpus, END_OF_TEXT separates documents, whatever the model's EOS token is."""
+        """In a corpus, special tokens count as such, and END_OF_TEXT separates documents."""
         if self.split_pattern and END_OF_TEXT in self.special_tokens and not self.bos_token_ids:
-            return self.encode_to_array(text, {END_OF_TEXT})  # one call is much faster
+            return self.encode_to_array(text, self.special_tokens)  # one call is much faster
         separator = np.array([self.separator_id, *self.bos_token_ids], np.uint32)
-        documents = [self.encode_to_array(document, set()) for document in text.split(END_OF_TEXT)]
+        text = text.replace(END_OF_TEXT + self.decode(self.bos_token_ids), END_OF_TEXT)  # one BOS
+        documents = [self.encode_to_array(d, self.special_tokens) for d in text.split(END_OF_TEXT)]
         return np.concatenate([part for ids in documents for part in (separator, ids)][1:])
 
     def decode_to_bytes(self, ids: Iterable[int]) -> bytes:
@@ -250,18 +252,24 @@ def create_tokenizer(spec: dict[str, Any]) -> Tokenizer:
     return Tokenizer(spec, {"eos_token": END_OF_TEXT})
 
 
-def load_tokenizer(directory: Path, model_directory: Path | None = None) -> Tokenizer:
-    """`model_directory` holds the configs that list stop tokens, if `directory` is an adapter."""
-    spec = read_json(directory / "tokenizer.json")
-    if not spec:
-        raise UserError(f"{directory} has no tokenizer.json; save the model's fast tokenizer there")
+def read_tokenizer_config(directory: Path) -> dict[str, Any]:
     config = read_json(directory / "tokenizer_config.json")
-    if (template_path := directory / "chat_template.jinja").exists():
-        config["chat_template"] = template_path.read_text(encoding="utf-8-sig", errors="replace")
+    if (path := directory / "chat_template.jinja").exists():
+        config["chat_template"] = path.read_text(encoding="utf-8-sig", errors="replace")
+    return config
+
+
+def load_tokenizer(model_directory: Path, adapter_directory: Path | None = None) -> Tokenizer:
+    """An adapter replaces its base's tokenizer or, without a tokenizer.json, overrides its keys."""
+    adapter_directory = adapter_directory or model_directory
+    has_spec = (adapter_directory / "tokenizer.json").exists()
+    directory = adapter_directory if has_spec else model_directory
+    if not (spec := read_json(directory / "tokenizer.json")):
+        raise UserError(f"{directory} has no tokenizer.json; save the model's fast tokenizer there")
+    config = read_tokenizer_config(directory) | read_tokenizer_config(adapter_directory)
     stop_token_ids: list[int] = []
     for name in "config.json", "generation_config.json":
-        path = (model_directory or directory) / name
-        value = read_json(path).get("eos_token_id")
+        value = read_json(path := model_directory / name).get("eos_token_id")
         ids = [] if value is None else as_list(value)
         if not all(isinstance(id, int) for id in ids):
             raise UserError(f"{path}: eos_token_id is {value!r}; set it to an integer or a list")
