@@ -16,19 +16,13 @@ import regex
 from pocketlm import multiple_choice, train
 from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.checkpoint.model import load_for_inference
-from pocketlm.cli import MAX_CONTEXT, CheckpointSettings, ColumnSettings, Precision, option
+from pocketlm.cli import CheckpointSettings, ColumnSettings, Precision, option
 from pocketlm.data.batch import Batch
 from pocketlm.data.columns import Columns
 from pocketlm.data.corpus import Corpus
 from pocketlm.data.files import find_files, is_text_file
 from pocketlm.data.packing import MAX_ROW_LENGTH, pack_examples, split_into_rows
-from pocketlm.data.questions import (
-    QUESTION_KEYS,
-    AnswerFormat,
-    Question,
-    is_question,
-    read_questions,
-)
+from pocketlm.data.questions import QUESTION_KEYS, Question, is_question, read_questions
 from pocketlm.data.readers import RECORD_SUFFIXES, get_suffix, read_first_record
 from pocketlm.data.records import ParsedRecord, load_records
 from pocketlm.data.sft import tokenize_records
@@ -64,22 +58,22 @@ class EvaluateSettings(GenerationConfig, ColumnSettings, CheckpointSettings):
     common_flags: ClassVar[tuple[str, ...]] = ("ckpt", "data", "json", "generate")
     memory_advice: ClassVar[str] = "lower --context or --batch-size, or add --dtype auto"
 
-    data: Sequence[str] = option((), "text, instructions or questions", metavar="PATH")
-    json: bool = option(False, "print the metrics as JSON")
-    context: int = option(
-        None, "tokens per window (default: 1024; all for questions)", minimum=2, maximum=MAX_CONTEXT
+    data: Sequence[str] = option(
+        (), "text, instructions or questions: paths or URLs", metavar="PATH"
     )
+    json: bool = option(False, "print the metrics as JSON")
+    context: int = option(None, "tokens per window (default: 1024 for a loss)", minimum=2)
     dtype: Precision = option("float32", "precision; auto is faster, but differs between machines")
     quantize: Literal["int8", "nf4"] | None = option(None, "quantize the weights to 8 or 4 bits")
     shots: int = option(0, "few-shot examples before each multiple-choice question")
     shots_data: Sequence[str] = option((), "few-shot files (default: --data)", metavar="PATH")
-    answer_format: AnswerFormat | None = option(None, "how an answer names its choice, if unclear")
+    answer_format: Literal["label", "text", "zero-based", "one-based"] | None = option(
+        None, "how an answer names its choice, if unclear"
+    )
     generate: bool = option(False, "also answer the instructions: exact match, BLEU and ROUGE-L")
     out: str = option("", "output file of --generate (default: answers.jsonl)", metavar="FILE")
     batch_size: int = option(64, "answers that are decoded at once", minimum=1)
-    temperature: float = option(
-        0.0, "divides the logits before sampling; 0 selects greedy decoding"
-    )
+    temperature: float = option(0.0, "divides the logits before sampling; 0 is greedy decoding")
 
     def __post_init__(self) -> None:
         if not self.data:
@@ -127,15 +121,14 @@ def load_model(settings: EvaluateSettings) -> LoadedModel:
     return model, checkpoint.tokenizer, device_config
 
 
-def compute_loss_metrics(
-    model: Model, batches: Iterator[Batch], tokenizer: Tokenizer, device_config: DeviceConfig
-) -> Metrics:
+def compute_loss_metrics(batches: Iterator[Batch], loaded: LoadedModel) -> Metrics:
     def track_progress() -> Iterator[Batch]:
         with ProgressBar("Scoring", None, "token") as progress:
             for batch in batches:
                 yield batch
                 progress.update(batch.count_loss_terms())
 
+    model, tokenizer, device_config = loaded
     metrics = train.evaluate(model, track_progress(), tokenizer, device_config)
     if not math.isfinite(metrics["loss"]):
         raise UserError(NON_FINITE_MESSAGE)
@@ -159,29 +152,6 @@ def make_text_batches(corpus: Corpus, tokenizer: Tokenizer, context: int) -> Ite
         yield train.get_batch(pending, [0], len(pending) - 1)
     elif not len(pending):
         raise UserError(f"{corpus.files[0]} is blank; give a file that contains text")
-
-
-def evaluate_text(corpus: Corpus, loaded: LoadedModel, settings: EvaluateSettings) -> Metrics:
-    """Compute the loss on every token."""
-    model, tokenizer, device_config = loaded
-    context = min(settings.context or DEFAULT_CONTEXT, model.config.context)
-    batches = make_text_batches(corpus, tokenizer, context)
-    return compute_loss_metrics(model, batches, tokenizer, device_config)
-
-
-def evaluate_instructions(
-    records: list[ParsedRecord], loaded: LoadedModel, settings: EvaluateSettings
-) -> Metrics:
-    """Compute the loss on the answers only."""
-    model, tokenizer, device_config = loaded
-    context = min(settings.context or DEFAULT_CONTEXT, model.config.context)
-    is_model_limit = context == model.config.context
-    examples = tokenize_records(records, ChatTemplate(tokenizer), context, is_model_limit)
-    rows = split_into_rows(examples, min(MAX_ROW_LENGTH[device_config.device.type], 2048))
-    metrics = compute_loss_metrics(model, map(pack_examples, rows), tokenizer, device_config)
-    if settings.generate:
-        metrics |= evaluate_generation(create_engine(model, tokenizer), records, settings)
-    return metrics
 
 
 def split_words(text: str) -> list[str]:
@@ -265,40 +235,43 @@ def load_questions(files: list[Path], settings: EvaluateSettings) -> list[Questi
     return multiple_choice.add_shots(questions, shot_pool, settings.shots)
 
 
-def evaluate_questions(
-    questions: list[Question], loaded: LoadedModel, settings: EvaluateSettings
-) -> Metrics:
-    """Compute the accuracy: the prediction is the choice with the highest log-probability."""
-    model, tokenizer, device_config = loaded
-    context = min(settings.context or MAX_CONTEXT, model.config.context)
-    examples = multiple_choice.tokenize_questions(questions, tokenizer, context)
-    scores = multiple_choice.score_choices(model, examples, device_config)
-    if not np.isfinite(np.concatenate(scores)).all():
-        raise UserError(NON_FINITE_MESSAGE)
-    return multiple_choice.compute_accuracy(questions, scores)
-
-
 def evaluate(settings: EvaluateSettings, loaded: LoadedModel | None = None) -> Metrics:
-    """Return the metrics. The data is validated first, as loading the model may take minutes."""
+    """Return the metrics of `loaded`, or else of the model in --ckpt."""
+    # The data is validated first, as loading the model may take minutes.
     encoding, columns = settings.encoding, Columns(settings.columns)
     kind, files = find_data(settings.data, encoding, columns)
     if settings.generate and kind != "instructions":
         raise UserError(f"--generate does not apply to {files[0]}, which holds {kind}; omit it")
     if settings.shots and kind != "questions":
         raise UserError(f"--shots does not apply to {files[0]}, which holds {kind}; omit it")
-    if kind == "text":
-        corpus = Corpus(files, encoding, columns=columns)
-        return evaluate_text(corpus, loaded or load_model(settings), settings)
-    if kind == "questions":
-        questions = load_questions(files, settings)
-        return evaluate_questions(questions, loaded or load_model(settings), settings)
-
-    records = load_records([str(path) for path in files], encoding, columns)
+    questions = load_questions(files, settings) if kind == "questions" else []
+    records = load_records([*map(str, files)], encoding, columns) if kind == "instructions" else []
     if settings.generate:
         import_metric_packages()
         if locations := [record.location for record in records if record.text]:
             raise UserError(f"{locations[0]} is plain text; give --generate instructions only")
-    return evaluate_instructions(records, loaded or load_model(settings), settings)
+
+    model, tokenizer, device_config = loaded = loaded or load_model(settings)
+    context = settings.context or (model.config.context if questions else DEFAULT_CONTEXT)
+    context = min(context, model.config.context)
+    if kind == "text":  # the loss on every token
+        batches = make_text_batches(Corpus(files, encoding, columns=columns), tokenizer, context)
+        return compute_loss_metrics(batches, loaded)
+
+    if kind == "questions":  # the prediction is the choice with the highest log-probability
+        examples = multiple_choice.tokenize_questions(questions, tokenizer, context)
+        scores = multiple_choice.score_choices(model, examples, device_config)
+        if not np.isfinite(np.concatenate(scores)).all():
+            raise UserError(NON_FINITE_MESSAGE)
+        return multiple_choice.compute_accuracy(questions, scores)
+
+    is_model_limit = context == model.config.context  # instructions: the loss on the answers only
+    examples = tokenize_records(records, ChatTemplate(tokenizer), context, is_model_limit)
+    rows = split_into_rows(examples, min(MAX_ROW_LENGTH[device_config.device.type], 2048))
+    metrics = compute_loss_metrics(map(pack_examples, rows), loaded)
+    if settings.generate:
+        metrics |= evaluate_generation(create_engine(model, tokenizer), records, settings)
+    return metrics
 
 
 def format_table(metrics: Metrics) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from pocketlm.data.batch import split_into_groups
 from pocketlm.data.packing import MAX_ROW_LENGTH, pack_examples, split_into_rows
 from pocketlm.data.questions import Question
 from pocketlm.data.sft import Example, TokenizedSequence
@@ -19,8 +18,6 @@ from pocketlm.modeling import Model
 from pocketlm.progress import ProgressBar, logger
 from pocketlm.tokenization.tokenizer import Tokenizer
 from pocketlm.training.losses import compute_sequence_log_probabilities
-
-SORT_GROUP_SIZE = 4096  # questions that are sorted together, so that neighbours share a prefix
 
 
 def add_shots(questions: list[Question], pool: list[Question], shot_count: int) -> list[Question]:
@@ -77,13 +74,12 @@ def score_choices(
     scores: dict[Example, Any] = {}
     max_length = min(MAX_ROW_LENGTH[device_config.device.type], 4096)
     with ProgressBar("Scoring", len(examples), "question") as progress:
-        for group in split_into_groups(examples, SORT_GROUP_SIZE):
-            for row in split_into_rows(group, max_length):
-                batch = pack_examples(row)
-                row_scores = compute_sequence_log_probabilities(model, batch, device_config)
-                choice_counts = [len(example.sequences) for example in row]
-                scores.update(zip(row, row_scores.split(choice_counts), strict=True))
-                progress.update(len(row))
+        for row in split_into_rows(examples, max_length):
+            batch = pack_examples(row)
+            row_scores = compute_sequence_log_probabilities(model, batch, device_config)
+            choice_counts = [len(example.sequences) for example in row]
+            scores.update(zip(row, row_scores.split(choice_counts), strict=True))
+            progress.update(len(row))
     return [scores[example].numpy() for example in examples]
 
 

@@ -546,7 +546,7 @@ def test_the_cache_evicts_the_least_recently_used_entries(monkeypatch):
         for path in Path("cache").glob("*"):  # independent of the file system's time resolution
             os.utime(path, (0, path.stat().st_mtime - 10))
         Path("a.txt").write_text(f"{letter} " * 5000)
-        paths[letter] = prepare_corpus("a.txt", tokenizer=tokenizer)[3][0].path
+        paths[letter] = Path(prepare_corpus("a.txt", tokenizer=tokenizer)[3][0].filename)
     assert [letter for letter, path in paths.items() if path.exists()] == ["a", "c"]
     assert sum(path.stat().st_size for path in Path("cache").iterdir()) <= 50_000
 

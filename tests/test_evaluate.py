@@ -187,7 +187,7 @@ def test_qwen3_is_scored_on_its_answer_without_the_reasoning(
 
     def complete_prompts(engine, prompts, *arguments):
         prompt_texts.append(engine.tokenizer.decode(prompts[0]))
-        return [Completion(generated_text)]
+        return [Completion([], generated_text)]
 
     monkeypatch.setattr(evaluate_module, "complete_prompts", complete_prompts)
     records = [{"question": "2 + 2?", "answer": reference}]

@@ -144,7 +144,7 @@ def test_one_answer_format_applies_to_the_whole_file():
         records = [{"question": "Why?", "choices": ["x", "y"], "answer": a} for a in answers]
         return write_records("a.jsonl", records)
 
-    assert get_answers(write_answers(1, 0)) == [1, 0]
+    assert get_answers(write_answers(1, 0.0)) == [1, 0]
     assert get_answers(write_answers(1, 2)) == [0, 1]
     with pytest.raises(UserError, match="mix several formats"):
         read_questions(write_answers(0, 2))
@@ -209,6 +209,8 @@ def test_mmlu_as_headerless_csv_and_from_the_hub():
     prompt = f"{text}\nA. input\nB. 1.50\nC. answer\nD. A\nAnswer:"
     expected = [Question("anatomy", prompt, list("ABCD"), 0, ANATOMY_PREAMBLE)]
     assert read_questions(write_csv("anatomy_test.csv", [[text, *choices, "A"]])) == expected
+    Path("anatomy.csv").write_text(f"Why?; {'; '.join(choices)}; B\n")
+    assert get_answers("anatomy.csv") == [1]
     record = {"question": text, "subject": "anatomy", "choices": choices, "answer": 0}
     assert read_questions(write_records("all.jsonl", [record])) == expected
 

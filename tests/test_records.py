@@ -114,7 +114,7 @@ def test_zero_is_an_answer_and_code_keeps_its_indentation():
         ('{"messages": [{"role": "robot", "content": "a"}]}', "robot"),
         ('{"messages": [{"role": "gpt", "content": "a", "weight": 0.5}]}', "weight is '0.5'"),
         ('{"messages": "a"}', "messages as in"),
-        ('{"prompt": "a", "chosen": "b", "rejected": "c"}', "mixed"),
+        ('{"prompt": "a", "chosen": "b", "rejected": "c"}', "a preference record"),
     ],
 )
 def test_an_invalid_record_is_reported_with_its_file_and_line(line, expected):
@@ -142,7 +142,7 @@ def test_preference_layouts_give_one_pair_and_identical_answers_are_skipped(capl
         == [[[USER, ANSWER], [USER, rejected]]] * 3
     )
     assert "1 of 4 records: the two answers are the same" in caplog.text
-    with pytest.raises(UserError, match="line 5: .*mixed"):
+    with pytest.raises(UserError, match="line 5: a preference needs"):
         load_conversations(write_records("a.jsonl", [*records, json.loads(RECORD_JSON)]), True)
 
 

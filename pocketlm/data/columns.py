@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any
 
 from pocketlm.errors import UserError
@@ -133,11 +132,6 @@ def iterate_strings(value: Any) -> Iterator[str]:
             stack += [nested for key, nested in item.items() if key not in ("role", "from", "type")]
 
 
-@lru_cache
-def is_metadata_key(key: str) -> bool:
-    return bool(METADATA_KEY.fullmatch(key)) and key not in MEDIA_KEYS
-
-
 def is_prose(text: str) -> bool:
     return bool(PROSE.search(text, 0, 2000))
 
@@ -153,18 +147,15 @@ def is_formatted_copy(text: str, question: str, answer: str) -> bool:
 
 def is_ambiguous(key: str, value: Any, used_texts: Sequence[str], question: str) -> bool:
     """Whether `value` may be content that the example lacks. `used_texts` end with the answer."""
-    if key in MEDIA_KEYS:
-        return bool(value)
+    if key in MEDIA_KEYS or METADATA_KEY.fullmatch(key):
+        return key in MEDIA_KEYS and bool(value)
     is_content = key in CONTENT_KEYS or (isinstance(value, list) and any(map(is_message, value)))
     for text in iterate_strings(value):
         text = text.replace("\r\n", "\n").strip()
-        if not text or not (is_content or is_prose(text)):
+        is_label = DESCRIPTION_KEY.fullmatch(key) and not SENTENCE_END.search(text)
+        if not (is_content or is_prose(text)) or is_label or any(text in u for u in used_texts):
             continue
-        if DESCRIPTION_KEY.fullmatch(key) and not SENTENCE_END.search(text):
-            continue
-        if any(text in used for used in used_texts):
-            continue
-        if not (question and is_formatted_copy(text, question, used_texts[-1])):
+        if not is_formatted_copy(text, question, used_texts[-1]):
             return True
     return False
 
@@ -173,19 +164,15 @@ def check_unused_keys(
     unused: Record, columns: Columns, used_texts: Sequence[str], question: str = ""
 ) -> None:
     """Add the keys to `columns.unused_keys`, or raise RecordError if any is ambiguous."""
-    ignored, ambiguous = columns.assigned.get("ignore", ()), []
-    for key, value in unused.items():
-        if key not in ignored:
-            columns.unused_keys.add(key)
-            if not is_metadata_key(key) and is_ambiguous(key, value, used_texts, question):
-                ambiguous.append(key)
-    if not ambiguous:
+    keys = [key for key in unused if key not in columns.assigned.get("ignore", ())]
+    columns.unused_keys.update(keys)
+    if not (ambiguous := [k for k in keys if is_ambiguous(k, unused[k], used_texts, question)]):
         return
-    key, remedy = ambiguous[0], f"add --columns ignore={','.join(ambiguous)}"
+    key, hint = ambiguous[0], f"add --columns ignore={','.join(ambiguous)}"
     if key in MEDIA_KEYS:
-        raise RecordError(f'the key "{key}" holds media, but only text is supported; {remedy}')
+        raise RecordError(f'the key "{key}" holds media, but only text is supported; {hint}')
     if not key.startswith("messages."):  # a key inside a message cannot be given a role
         text_keys = ",".join(columns.assigned.get("text", ["text"]))
         assignment = f"context={key}" if question else f"text={text_keys},{key}"
-        remedy = f"assign it a role, as in --columns {assignment}, or {remedy}"
-    raise RecordError(f'the key "{key}" holds text that would be dropped; {remedy}')
+        hint = f"assign it a role, as in --columns {assignment}, or {hint}"
+    raise RecordError(f'the key "{key}" holds text that would be dropped; {hint}')

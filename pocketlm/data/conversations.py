@@ -93,10 +93,7 @@ def make_answer(content: str, reasoning: str = "") -> Message:
 
 def pop_first(turn: Record, *keys: str) -> Any:
     """Remove and return the first value that `turn` has under one of `keys`, or ""."""
-    for key in keys:
-        if key in turn and not is_empty(turn[key]):
-            return turn.pop(key)
-    return ""
+    return next((turn.pop(key) for key in keys if not is_empty(turn.get(key, ""))), "")
 
 
 def parse_answer(content: Any, turn: Record) -> Message:
@@ -159,11 +156,6 @@ def split_into_turns(value: Any) -> list[Any]:
         return [{("user", "assistant")[index % 2]: text} for index, text in enumerate(value)]
     if isinstance(value, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in value):
         return [{"user": question or "", "assistant": answer or ""} for question, answer in value]
-    if isinstance(value, str):
-        raise RecordError(
-            f"{value[:40]!r} is not a list of messages as in {EXAMPLE_MESSAGES}; "
-            "give its key another role with --columns"
-        )
     return as_list(value)
 
 
@@ -172,7 +164,10 @@ def parse_messages(turns: list[Any], unused: Record) -> list[Message]:
     messages = []
     for turn in turns:
         if not isinstance(turn, dict):
-            raise RecordError(f"expected messages as in {EXAMPLE_MESSAGES}")
+            raise RecordError(
+                f"expected messages as in {EXAMPLE_MESSAGES}, not {turn!r:.40}; "
+                "correct it, or give its key another role with --columns"
+            )
         turn = normalize_record({key: value for key, value in turn.items() if value is not None})
         messages += parse_turn(turn)
         for key, remaining in turn.items():

@@ -140,7 +140,7 @@ class CorpusProfile:
     """What one pass over a corpus yields: its size, a histogram and evenly spaced snippets."""
 
     def __init__(self) -> None:
-        self.byte_count = self.segment_count = 0
+        self.byte_count = 0
         self.histogram = np.zeros((MAX_LENGTH_CLASS + 1, BUCKET_COUNT), np.int64)  # characters
         self.snippets: list[Snippet] = []
         self.sample_length, self.candidate_count, self.stride = 0, 0, 1
@@ -149,23 +149,16 @@ class CorpusProfile:
         length = get_text_length(segment)
         bucket = get_bucket(segment, length)
         self.histogram[min(length.bit_length(), MAX_LENGTH_CLASS), bucket] += length
-        self.byte_count += length
-        if not segment.isascii():
-            self.byte_count += len(segment.encode(errors="replace")) - len(segment)
-        self.segment_count += 1
+        self.byte_count += length + len(segment.encode(errors="replace")) - len(segment)
         for start in range(0, len(segment), SNIPPET_LENGTH):
             if self.candidate_count % self.stride == 0:
                 text = segment[start : start + SNIPPET_LENGTH]
-                self.add_snippet(Snippet(text, len(segment) - start, length, bucket))
+                self.snippets.append(Snippet(text, len(segment) - start, length, bucket))
+                self.sample_length += len(text)
+                if self.sample_length > 2 * SAMPLE_SIZE:  # halve the sample, and double the stride
+                    self.snippets, self.stride = self.snippets[::2], self.stride * 2
+                    self.sample_length = sum(len(snippet.text) for snippet in self.snippets)
             self.candidate_count += 1
-
-    def add_snippet(self, snippet: Snippet) -> None:
-        """Append `snippet`. When the sample is full, halve it and double the stride."""
-        self.snippets.append(snippet)
-        self.sample_length += len(snippet.text)
-        if self.sample_length > 2 * SAMPLE_SIZE:
-            self.snippets, self.stride = self.snippets[::2], self.stride * 2
-            self.sample_length = sum(len(snippet.text) for snippet in self.snippets)
 
     def get_training_sample(self, plan: SplitPlan) -> str:
         """Join the snippets for tokenizer training, without the text that `plan` holds out."""

@@ -21,7 +21,6 @@ SHAKESPEARE_URL = (
     "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt"
     "#sha256=86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 )
-MAX_LISTED_PATHS = 10
 
 
 def resolve_path(name: str) -> Path:
@@ -103,9 +102,8 @@ def find_files(
             raise UserError(f"{name} is empty, or holds no readable files; give some data")
         files += found
     if skipped and log_skipped:
-        listed = ", ".join(map(str, skipped[:MAX_LISTED_PATHS]))
-        more = ", ..." if len(skipped) > MAX_LISTED_PATHS else ""
-        logger.info(f"Skipped {len(skipped)} hidden, binary or unsuitable paths: {listed}{more}")
+        listed = ", ".join(map(str, skipped[:10])) + (", ..." if len(skipped) > 10 else "")
+        logger.info(f"Skipped {len(skipped)} hidden, binary or unsuitable paths: {listed}")
     return list({file.resolve(): file for file in files}.values())
 
 
@@ -113,9 +111,7 @@ def find_record_files(names: Sequence[str], log_skipped: bool = False) -> list[P
     files = find_files(names, lambda path: get_suffix(path) in RECORD_SUFFIXES, log_skipped)
     for path in files:
         if get_suffix(path) not in RECORD_SUFFIXES:
-            raise UserError(
-                f"{path} is not a file of records; give .jsonl, .json, .csv or .parquet"
-            )
+            raise UserError(f"{path} is not a file of records; give {', '.join(RECORD_SUFFIXES)}")
     return files
 
 

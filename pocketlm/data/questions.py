@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Any, Literal
+from typing import Any
 
 from pocketlm.data.columns import DEFAULT_KEYS, Columns, Record, RecordError, check_unused_keys
 from pocketlm.data.conversations import decode_json
@@ -13,7 +13,6 @@ from pocketlm.data.readers import get_suffix, open_text, read_records
 from pocketlm.data.records import RecordParser
 from pocketlm.errors import UserError
 
-AnswerFormat = Literal["label", "text", "zero-based", "one-based"]
 LETTERS = list(ascii_uppercase)  # the labels of choices that have none of their own
 CHOICE_COLUMN = re.compile(r"[a-j]|(option|choice|sol)[ _]?([a-z]|\d+)")
 QUESTION_KEYS = DEFAULT_KEYS | {
@@ -70,6 +69,7 @@ def pop_choices(parser: RecordParser, keys: list[str]) -> tuple[Sequence[Any], S
     values = [parser.unused.pop(key, None) for key in keys]
     if len(keys) != 1:
         is_lettered = all(re.fullmatch(r"((option|choice)[ _]?)?[a-j]", key) for key in keys)
+        values = [value if str(value).strip() else None for value in values]
         return [key[-1] for key in keys] if is_lettered else LETTERS, values
     match decode_json(values[0], keys[0]) if str(values[0])[0] in "[{" else None:
         case {"label": list(labels), "text": list(choices)}:  # ARC on the Hub
@@ -92,7 +92,8 @@ def match_answer(answer: str, labels: Sequence[Any], values: Sequence[Any]) -> d
         "zero-based": [str(index) for index in filled],
         "one-based": [str(index + 1) for index in filled],
     }
-    targets = dict.fromkeys(names, answer) | {"label": answer.lower()}
+    number = answer.removesuffix(".0")  # as pandas writes it
+    targets = dict.fromkeys(names, number) | {"label": answer.lower(), "text": answer}
     return {key: names[key].index(targets[key]) for key in names if targets[key] in names[key]}
 
 

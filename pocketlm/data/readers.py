@@ -18,8 +18,8 @@ from pocketlm.errors import UserError, import_optional
 Result = TypeVar("Result")
 RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 MAX_RECORD_LENGTH = 64_000_000  # characters
+DOWNLOAD_HINT = "copy or download it again"
 HEADER_SEARCH_ROWS = 20  # a table may begin with title rows
-MMLU_HEADER = ["question", "a", "b", "c", "d", "answer"]  # which its published files omit
 
 
 def get_suffix(path: Path) -> str:
@@ -46,7 +46,7 @@ def open_text(path: Path, encoding: str, errors: str = "strict") -> Iterator[Tex
             "encoding, as in --encoding gbk or --encoding utf-16"
         ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise UserError(f"{path} is not a complete gzip file; copy or download it again") from None
+        raise UserError(f"{path} is not a complete gzip file; {DOWNLOAD_HINT}") from None
 
 
 def check_text(text: str) -> str:
@@ -108,7 +108,7 @@ class JSONScanner:
         self.line_number, self.counted_position = 1, 0  # the line at that position of the buffer
 
     def read_more(self) -> bool:
-        self.count_lines()
+        self.get_location()  # counts the lines that are about to be dropped
         self.buffer = self.buffer[self.position :]
         self.position = self.counted_position = 0
         size = min(MAX_RECORD_LENGTH - len(self.buffer), max(len(self.buffer), 1_000_000))
@@ -123,12 +123,9 @@ class JSONScanner:
         self.position = match.start()
         return match[0]
 
-    def count_lines(self) -> None:
+    def get_location(self) -> str:
         self.line_number += self.buffer.count("\n", self.counted_position, self.position)
         self.counted_position = self.position
-
-    def get_location(self) -> str:
-        self.count_lines()
         return f"{self.name} line {self.line_number}"
 
     def decode(self) -> Any:
@@ -154,10 +151,7 @@ def read_json_array(scanner: JSONScanner) -> Iterator[tuple[str, Any]]:
     scanner.position += 1
     while (character := scanner.peek()) != "]":
         if not character:
-            raise UserError(
-                f"{scanner.name} is incomplete: the array has no closing ]; "
-                "copy or download the file again"
-            )
+            raise UserError(f"{scanner.name} is incomplete: no closing ]; {DOWNLOAD_HINT}")
         location, value = scanner.get_location(), scanner.decode()
         if messages or (is_first and is_message(value)):
             messages.append(value)
@@ -191,8 +185,12 @@ def split_rows(lines: list[str], delimiters: str) -> Iterator[tuple[int, str, se
         start += reader.line_num
 
 
-def find_header(lines: list[str], delimiters: str, columns: Columns) -> tuple[int, str]:
-    """Return the line index and delimiter of the first row with a known key, else the first row."""
+def find_header(lines: list[str], delimiters: str, columns: Columns) -> tuple[int, str, list[str]]:
+    """Return the index of the table's first line, its delimiter, and the header if it has none."""
+    for delimiter in delimiters:
+        cells = [cell.strip() for cell in next(csv.reader(lines, delimiter=delimiter))]
+        if len(cells) == 6 and cells[5] in list("ABCD") and cells[2:] != list("ABCD"):
+            return 0, delimiter, ["question", "a", "b", "c", "d", "answer"]  # MMLU
     rows, keys = list(islice(split_rows(lines, delimiters), HEADER_SEARCH_ROWS)), columns.known_keys
     table_delimiters = {delimiter for _, delimiter, names in rows if len(names & keys) > 1}
     for start, delimiter, names in rows:
@@ -202,12 +200,8 @@ def find_header(lines: list[str], delimiters: str, columns: Columns) -> tuple[in
                 for line in lines[start + 1 : HEADER_SEARCH_ROWS]:
                     words = {word.strip(' "\n') for word in re.split("[,;\t|]", line.lower())}
                     columns.is_read_differently |= len(words & keys) > 1
-            return start, delimiter
-    return rows[0][:2] if rows else (0, delimiters[0])
-
-
-def is_mmlu_row(cells: list[str]) -> bool:
-    return len(cells) == 6 and cells[-1] in list("ABCD") and cells[2:] != list("ABCD")
+            return start, delimiter, []
+    return (*rows[0][:2], []) if rows else (0, ",", [])  # no row has a known key
 
 
 def has_literal_quotes(lines: list[str]) -> bool:
@@ -226,10 +220,7 @@ def read_csv_rows(path: Path, encoding: str, columns: Columns) -> Iterator[tuple
         lines = [check_text(line) for line in file.readlines(100_000)] or [""]
         if separator := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):  # written for Excel
             delimiters, lines[0] = separator[1], "\n"
-        if is_mmlu_row(next(csv.reader(lines, delimiter=delimiters[0]))):
-            header, start, delimiter = MMLU_HEADER, 0, delimiters[0]
-        else:
-            header, (start, delimiter) = [], find_header(lines, delimiters, columns)
+        start, delimiter, header = find_header(lines, delimiters, columns)
         if "".join(lines[:start]).strip(' ,;\t\n"'):
             columns.log_once(f"{path}: the header is on line {start + 1}; skipping the lines above")
         is_unquoted = delimiter == "\t" and has_literal_quotes(lines[start:])
@@ -237,7 +228,7 @@ def read_csv_rows(path: Path, encoding: str, columns: Columns) -> Iterator[tuple
             chain(lines[start:], file),
             delimiter=delimiter,
             quotechar=None if is_unquoted else '"',
-            skipinitialspace=not header and f"{delimiter} " in lines[start],  # typed as "id, text"
+            skipinitialspace=f"{delimiter} " in lines[start],  # typed as "id, text"
             strict=True,
         )
         line_number, header_cells = start + 1, None
@@ -275,6 +266,4 @@ def read_parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
         for number, row in enumerate(rows, 1):
             yield f"{path} row {number}", {key: drop_nulls(value) for key, value in row.items()}
     except ValueError:
-        raise UserError(
-            f"{path} is not a complete Parquet file; copy or download it again"
-        ) from None
+        raise UserError(f"{path} is not a complete Parquet file; {DOWNLOAD_HINT}") from None

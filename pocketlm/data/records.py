@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pocketlm.cli import as_list
 from pocketlm.data.columns import Columns, Record, RecordError, check_unused_keys, is_message
@@ -186,27 +186,27 @@ def select_layout(parser: RecordParser, layouts: Sequence[Layout]) -> Layout | N
     return None
 
 
-def raise_layout_error(parser: RecordParser, is_preference: bool) -> NoReturn:
-    """Explain why no layout applies: a value is empty, or the keys are unknown."""
+def explain_missing_layout(parser: RecordParser, is_preference: bool) -> Exception:
+    """Return the reason why no layout applies: a value is empty, or the keys are unknown."""
     declared = parser.declared_roles.keys()
     if is_preference:
-        raise RecordError(
+        return RecordError(
             f'a preference needs "chosen" and "rejected", but the keys are {parser.keys}; '
             "assign them with --columns chosen=KEY rejected=KEY"
         )
     if "chosen" in parser.roles:
         role = "answer" if "prompt" in declared else "messages"
-        raise RecordError(
+        return RecordError(
             "this is a preference record; train on it with finetune_dpo.py, "
             f"or on one side with --columns {role}={parser.roles['chosen'][0]}"
         )
     if "messages" in declared or ("answer" in declared and declared & {"prompt", "text"}):
-        raise SkippedRecord("no user message")
+        return SkippedRecord("no user message")
     if "text" in declared:
-        raise SkippedRecord("empty text")
+        return SkippedRecord("empty text")
     if "prompt" in declared and parser.columns.select_keys("answer", [*parser.columns.seen_keys]):
-        raise SkippedRecord("empty answer")  # earlier records have the key that this one omits
-    raise RecordError(
+        return SkippedRecord("empty answer")  # earlier records have the key that this one omits
+    return RecordError(
         f"the keys {parser.keys} match no layout; assign them with --columns prompt=KEY "
         "answer=KEY, or use instruction and output, messages, or text"
     )
@@ -246,24 +246,21 @@ def parse_conversations(parser: RecordParser, layout: Layout) -> list[list[Messa
 def parse_record(parser: RecordParser, location: str, is_preference: bool) -> ParsedRecord:
     layout = select_layout(parser, PREFERENCE_LAYOUTS if is_preference else SFT_LAYOUTS)
     if not layout:
-        raise_layout_error(parser, is_preference)
+        raise explain_missing_layout(parser, is_preference)
     if layout == PLAIN_TEXT:
         return ParsedRecord(location, [], text=parse_plain_text(parser))
 
     conversations = parse_conversations(parser, layout)
-    if not (layout.prompt_role or get_first_question(conversations[0])):
-        if "prompt" not in parser.declared_roles:
-            raise RecordError(
-                f"the keys {parser.keys} include no prompt; assign one with --columns prompt=KEY"
-            )
+    has_prompt = layout.prompt_role or get_first_question(conversations[0])
+    if not (has_prompt or "prompt" in parser.declared_roles):
+        raise RecordError(f"the keys {parser.keys} include no prompt; add --columns prompt=KEY")
     tools = parser.pop_tools(conversations[0])
     if parser.pop_negative_label():
         raise SkippedRecord("answer marked wrong")
     trimmed = [trim_conversation(messages) for messages in conversations]
     if is_preference and trimmed[0] == trimmed[1]:
         raise SkippedRecord("the two answers are the same")
-    if parser.unused:
-        # One file can serve both SFT and DPO, each of which ignores the other's answers.
+    if parser.unused:  # one file can serve both SFT and DPO, which ignore each other's answers
         parser.mark_unused(*(["answer"] if is_preference else PAIR_ROLES))
         parser.check_unused([message for side in reversed(conversations) for message in side])
     return ParsedRecord(location, trimmed, tools)
@@ -294,36 +291,25 @@ def load_records(
 ) -> list[ParsedRecord]:
     records: list[ParsedRecord] = []
     skipped: dict[str, list[str]] = defaultdict(list)  # reason -> source locations
-    record_types: set[bool] = set()  # of the current file: whether a record is a preference
 
     def parse_or_skip(record: Record, location: str) -> ParsedRecord | None:
-        parser = RecordParser(record, columns)
-        record_types.add("chosen" in parser.declared_roles)
-        if len(record_types) > 1:
-            raise RecordError("preference and plain records are mixed; separate them")
         try:
-            return parse_record(parser, location, is_preference)
+            return parse_record(RecordParser(record, columns), location, is_preference)
         except SkippedRecord as reason:
             skipped[str(reason)].append(location)
             return None
 
     for path in find_record_files(names, log_skipped=True):
-        record_types.clear()
-        records += filter(None, read_records(path, encoding, columns, parse_or_skip))
-        if not record_types:
+        if not (results := list(read_records(path, encoding, columns, parse_or_skip))):
             raise UserError(f"{path} has no records; add some")
+        records += filter(None, results)
     if names:
         columns.check_assigned_keys_exist()
     total = len(records) + sum(map(len, skipped.values()))
-    summaries = [
-        f"{len(locations):,} of {total:,} records: {reason} (first: {locations[0]})"
-        for reason, locations in skipped.items()
-    ]
-    if skipped and not records:
-        raise UserError(
-            f"nothing is left to train on after skipping {summaries[0]}; correct the data"
-        )
-    for summary in summaries:
+    for reason, locations in skipped.items():
+        summary = f"{len(locations):,} of {total:,} records: {reason} (first: {locations[0]})"
+        if not records:
+            raise UserError(f"nothing is left to train on after skipping {summary}; correct it")
         logger.warning(f"Skipped {summary}")
     columns.report_unused()
     return records
@@ -336,17 +322,13 @@ def hash_record(record: ParsedRecord) -> int:
 
 def compute_split_hashes(records: Sequence[ParsedRecord], columns: Columns) -> list[int]:
     """Return `hash_record` of each record, but pairs with one prompt share their smallest hash."""
-    hashes, indices_by_prompt = [*map(hash_record, records)], defaultdict(list)
-    for index, record in enumerate(records):
-        if len(record.conversations) == 2:
-            prompt = record.conversations[0][: record.find_answer_start()]
-            indices_by_prompt[repr((prompt, record.tools))].append(index)
-    for indices in indices_by_prompt.values():
-        smallest_hash = min(hashes[index] for index in indices)
-        for index in indices:
-            columns.is_read_differently |= hashes[index] != smallest_hash
-            hashes[index] = smallest_hash
-    return hashes
+    hashes = [hash_record(record) for record in records]
+    if not any(len(record.conversations) == 2 for record in records):
+        return hashes
+    prompts = [repr((r.conversations[0][: r.find_answer_start()], r.tools)) for r in records]
+    smallest = dict(sorted(zip(prompts, hashes, strict=True), reverse=True))  # the last one remains
+    columns.is_read_differently |= len(smallest) < len(set(hashes))
+    return [smallest[prompt] for prompt in prompts]
 
 
 def split_train_validation(
@@ -364,8 +346,6 @@ def split_train_validation(
                 if held_out_count + counts[item_hash] <= min(limit, len(items) - 1):
                     held_out.add(item_hash)
                     held_out_count += counts[item_hash]
-    training: list[Item] = []
-    validation: list[Item] = []
-    for item, item_hash in zip(items, hashes, strict=True):
-        (validation if item_hash in held_out else training).append(item)
-    return training, validation
+    pairs = list(zip(items, hashes, strict=True))
+    training = [item for item, item_hash in pairs if item_hash not in held_out]
+    return training, [item for item, item_hash in pairs if item_hash in held_out]

@@ -88,9 +88,7 @@ def has_omitted_text(template: ChatTemplate, record: ParsedRecord) -> bool:
     """Whether the template omits the content of a message with a tool call, as Llama 3's does."""
     messages = record.conversations[0] if record.conversations else []
     texts = [m["content"].strip() for m in messages if "tool_calls" in m and m["content"]]
-    if not texts:
-        return False
-    rendered = template.render(messages, record.tools).replace(template.escape, "")
+    rendered = template.render(messages, record.tools).replace(template.escape, "") if texts else ""
     return any(text not in rendered for text in texts)
 
 
@@ -112,14 +110,14 @@ def tokenize_records(
     records: list[ParsedRecord], template: ChatTemplate, context: int, is_model_limit: bool = False
 ) -> list[Example]:
     """`is_model_limit` tells whether `context` is the model's maximum rather than a flag's."""
-    limit, remedy = f"--context {context}", "raise --context"
+    limit, hint = f"--context {context}", "raise --context"
     if is_model_limit:
         limit = f"the model's context of {context:,} tokens"
-        remedy = "shorten the prompts, or use another model"
+        hint = "shorten the prompts, or use another model"
     examples = []
     warnings: dict[str, list[str]] = defaultdict(list)  # warning -> source locations
     with ProgressBar("Tokenizing", len(records), "record") as progress:
-        for count, record in enumerate(records, 1):
+        for record in records:
             try:
                 example, is_truncated = create_example(template, record, context)
                 if has_omitted_text(template, record):
@@ -132,10 +130,9 @@ def tokenize_records(
             if is_truncated or not example:
                 outcome = "truncated" if example else "dropped, as no answer token fits"
                 warnings[f"exceed {limit} and are {outcome}"].append(record.location)
-            if count % 1000 == 0:
-                progress.update(1000)
+            progress.update()
     if records and not examples:
-        raise UserError(f"no answer begins within {limit}; {remedy}")
+        raise UserError(f"no answer begins within {limit}; {hint}")
     for warning, locations in warnings.items():
         counts = f"{len(locations):,} of {len(records):,}"
         logger.warning(f"{counts} examples {warning} (first: {locations[0]})")
