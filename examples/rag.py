@@ -148,7 +148,7 @@ def build_messages(question: str, hits: list[Hit]) -> list[dict[str, str]]:
 
 def fit_to_context(model: pocketlm.LanguageModel, question: str, hits: list[Hit]) -> list[Hit]:
     """Drop the lowest-ranked hits, then truncate the top one, until prompt and answer fit."""
-    context, hits = model.module.config.context, hits[:MAX_PROMPT_HITS]
+    context, hits = model.config.context, hits[:MAX_PROMPT_HITS]
     max_prompt_tokens = context - min(MAX_ANSWER_TOKENS, context // 4)
     while model.count_tokens(build_messages(question, hits)) > max_prompt_tokens:
         text = hits[0]["text"]
@@ -162,7 +162,7 @@ def fit_to_context(model: pocketlm.LanguageModel, question: str, hits: list[Hit]
 def print_answer(model: pocketlm.LanguageModel, question: str, hits: list[Hit]) -> None:
     hits = fit_to_context(model, question, hits)
     messages = build_messages(question, hits)
-    remaining_tokens = model.module.config.context - model.count_tokens(messages)
+    remaining_tokens = model.config.context - model.count_tokens(messages)
     max_new_tokens = min(MAX_ANSWER_TOKENS, remaining_tokens)
     # A small model answers in its first paragraph, and greedy decoding then repeats itself.
     for text in model.stream(messages, temperature=0, max_new_tokens=max_new_tokens, stop="\n\n"):

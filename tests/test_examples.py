@@ -6,13 +6,15 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import pocketlm
-from examples import agent, compare_runs, finetune_agent, rag
+from examples import agent, compare_runs, distill, finetune_agent, grpo, rag, reasoning
 from helpers import (
     EDGE_CASE_TEXTS,
     ROOT,
@@ -126,7 +128,7 @@ def test_rag_prompt_fits_the_context(trained_runs, text_file):
     hits = rag.Retriever(pocketlm.read_documents(text_file)).find_hits("cat")
     [hit] = rag.fit_to_context(model, "cat", hits)
     assert hit["text"] and hits[0]["text"].startswith(hit["text"])
-    assert model.count_tokens(rag.build_messages("cat", [hit])) < model.module.config.context
+    assert model.count_tokens(rag.build_messages("cat", [hit])) < model.config.context
     with pytest.raises(pocketlm.UserError, match="question is too long"):
         rag.fit_to_context(model, "cat? " * 100, hits)
 
@@ -167,6 +169,10 @@ def test_errors_are_one_line(run_expecting_error, tmp_path):
     assert "--max-turns" in run_expecting_error("examples.agent", "--max-turns", 0)
     assert str(tmp_path) in run_expecting_error("examples.agent", "--ckpt", tmp_path)
     assert "--steps" in run_expecting_error("examples.finetune_agent", "--steps", 0)
+    for script in "examples.reasoning", "examples.grpo", "examples.distill":
+        assert "--steps" in run_expecting_error(script, "--steps", 0)
+        assert "--out" in run_expecting_error(script, "--out", tmp_path)
+    assert "--data" in run_expecting_error("examples.distill", "--data", "blank.txt")
     assert "settings.json" in run_expecting_error("examples.compare_runs", "absent")
 
 
@@ -304,6 +310,173 @@ def test_finetune_agent_writes_the_default_adapter(run_script, text_file):
     assert "\ntuned: 0 of 1 tasks solved" in result.stdout and "\nuntuned: 0 of 1" in result.stdout
     result = run_script("examples.agent", "--question", "Hello!")
     assert result.stdout.startswith("user: Hello!\n") and "untuned" not in result.stderr
+
+
+def test_held_out_problems_are_never_trained_on():
+    test_problems = {*reasoning.make_problems("test", 5000), reasoning.EXAMPLE_PROBLEM}
+    for split in "train", "validation":
+        problems = reasoning.make_problems(split, 20_000)
+        assert test_problems.isdisjoint(problems + [(b, a) for a, b in problems])
+    assert reasoning.get_split(reasoning.EXAMPLE_PROBLEM) == "test"
+
+
+def test_each_chain_of_thought_is_valid_arithmetic():
+    for problem in [(100, 100), (999, 999), *reasoning.make_problems("train", 200)]:
+        answer = reasoning.format_answer(problem, show_work=True)
+        columns = re.findall(r"(\d)\+(\d)\+(\d)=(\d)(\d)", answer)[::-1]
+        first, second, carries_in, carries_out, digits = map("".join, zip(*columns, strict=True))
+        assert (int(first), int(second)) == problem and carries_in == carries_out[1:] + "0"
+        assert int(carries_out[0] + digits) == sum(problem)
+        assert reasoning.is_correct(problem, answer)
+        assert not any(reasoning.is_correct(problem, t) for t in ("", answer + "0", answer[:-1]))
+
+
+@pytest.fixture(scope="module")
+def reasoning_run(run_script, tmp_path_factory):
+    """A run that has learned the form of an answer, but not yet the sums."""
+    directory = tmp_path_factory.mktemp("reasoning")
+    with pytest.MonkeyPatch.context() as context:
+        context.setattr(reasoning, "BATCH_SIZE", 4)
+        context.setattr(reasoning, "TEST_PROBLEM_COUNT", 8)
+        output = run_script("examples.reasoning", "--steps", 80, "--out", directory).stdout
+    answer, direct_answer = re.findall(r"What is 347 \+ 585\? (.*)", output)
+    return SimpleNamespace(
+        directory=directory, output=output, answer=answer, direct_answer=direct_answer
+    )
+
+
+def test_reasoning_compares_two_models_at_equal_tokens(reasoning_run):
+    assert re.fullmatch(r"(\d\+\d\+\d=\d\d,?)+ so \d+", reasoning_run.answer)
+    assert reasoning_run.direct_answer.isdigit()
+    assert reasoning_run.output.count("% of 8 unseen problems") == 2
+    model = pocketlm.load_model(reasoning_run.directory)
+    assert len(model.tokenizer.encode("347 585")) == 7  # one token per digit
+    for show_work in True, False:
+        records = [reasoning.make_record(reasoning.EXAMPLE_PROBLEM, show_work)]
+        base = reasoning_run.directory
+        [example] = pocketlm.finetune_model("sft", base=base, records=records, dry_run=True)
+        assert reasoning.count_example_tokens(model, show_work) == example["token_count"]
+
+
+def test_reasoning_run_answers_each_turn_of_a_chat(reasoning_run, run_script):
+    flags = "--ckpt", reasoning_run.directory, "--chat", "--temperature", 0
+    output = run_script("sample", *flags, stdin="What is 347 + 585?\n" * 2).stdout
+    assert output.splitlines() == [reasoning_run.answer] * 2
+
+
+def test_reasoning_run_answers_in_llama_cpp(reasoning_run):
+    pytest.importorskip("gguf")
+    if not shutil.which("llama-completion"):
+        pytest.skip("needs llama.cpp's llama-completion on the PATH")
+    path = pocketlm.export_model(ckpt=reasoning_run.directory, out="adder.gguf")
+    flags = "--jinja --conversation --single-turn --no-display-prompt --temp 0 -n 40 -t 1".split()
+    command = ["llama-completion", "-m", path, *flags, "-p", "What is 347 + 585?"]
+    output = subprocess.run(command, input="", capture_output=True, text=True, timeout=60).stdout
+    assert output.strip() == f"{reasoning_run.answer} [end of text]"
+
+
+@pytest.mark.parametrize("weight_noise", [0.0, 0.01])
+def test_grpo_loss_and_gradients_equal_trl(reasoning_run, weight_noise, monkeypatch):
+    """The noise stands for updates since the sampling, after which some ratios are clipped."""
+    trl, datasets = map(pytest.importorskip, ["trl", "datasets"])
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    model = pocketlm.load_model(reasoning_run.directory, device="cpu")
+    module, group_size = model.module, 4
+    prompts = [
+        "Instruction: What is 347 + 585?\nOutput:",
+        "Instruction: 1 + 2?\nOutput:",
+        "Output:",
+    ]
+    completions = model.complete(
+        prompts, num_samples=group_size, max_new_tokens=36, seed=0, **grpo.SAMPLING
+    )
+    assert len({len(completion.token_ids) for completion in completions}) > 1
+    rewards = [1.0, 0.0, 0.0, 0.0, 0.5, -2.0, 3.0, 0.0, 1.0, 1.0, 1.0, 1.0]
+    rollout = {
+        "prompt_ids": [completion.prompt_token_ids for completion in completions],
+        "completion_ids": [completion.token_ids for completion in completions],
+        "logprobs": None,  # TRL computes its own
+    }
+    rows = [{"prompt": prompt} for prompt in prompts for _ in range(group_size)]
+    trainer = trl.GRPOTrainer(
+        str(reasoning_run.directory),
+        reward_funcs=lambda **_: rewards,
+        rollout_func=lambda *_: dict(rollout),
+        train_dataset=datasets.Dataset.from_list(rows),
+        args=trl.GRPOConfig(
+            per_device_train_batch_size=len(rows),
+            num_generations=group_size,
+            num_iterations=grpo.UPDATES_PER_BATCH,
+            use_cpu=True,
+            bf16=False,
+            report_to=[],
+        ),
+    )
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    batch = trainer._generate_and_score_completions(rows)
+
+    reference = {k.removeprefix("model."): w for k, w in trainer.model.named_parameters()}
+    torch.manual_seed(0)
+    for name, weight in module.named_parameters():
+        weight.data += weight_noise * torch.randn_like(weight)
+        reference[name].data.copy_(weight)
+    expected_loss = trainer.compute_loss(trainer.model, batch)
+    expected_loss.backward()
+    assert (trainer._metrics["train"]["clip_ratio/region_mean"][-1] > 0) == (weight_noise > 0)
+
+    advantages = grpo.compute_advantages(torch.tensor(rewards).view(-1, group_size))
+    loss = grpo.compute_loss(module, completions, advantages)
+    loss.backward()
+    torch.testing.assert_close(loss, expected_loss, atol=1e-5, rtol=0)
+    for name, weight in module.named_parameters():
+        assert weight.grad.abs().max() > 1e-4
+        torch.testing.assert_close(weight.grad, reference[name].grad, atol=1e-5, rtol=1e-4)
+
+
+def test_grpo_raises_a_replaced_reward(reasoning_run, monkeypatch):
+    monkeypatch.setattr(grpo, "compute_reward", lambda problem, answer: answer.count("7"))
+    monkeypatch.setattr(grpo, "PROMPT_COUNT", 2)
+    monkeypatch.setattr(grpo, "LEARNING_RATE", 1e-3)
+    model = pocketlm.load_model(reasoning_run.directory)
+    rewards = grpo.train_policy(model, steps=8, seed=0)["mean reward"]
+    assert rewards[-1] > 1.5 * rewards[0]
+
+
+def test_grpo_runs_without_an_earlier_command(run_script, monkeypatch):
+    monkeypatch.setattr(reasoning, "TEST_PROBLEM_COUNT", 8)
+    monkeypatch.setattr(grpo, "compute_reward", lambda problem, answer: len(answer))
+    output = run_script("examples.grpo", "--sft-steps", 2, "--steps", 1).stdout
+    assert "step 1: mean reward" in output and "% before" in output
+    assert Path("runs/grpo/reward.png").read_bytes().startswith(b"\x89PNG")
+    initial, final = (pocketlm.load_model(f"runs/grpo/{name}") for name in ("initial", "final"))
+    assert not torch.equal(initial.module.lm_head.weight, final.module.lm_head.weight)
+    assert initial.count_tokens(conversation := reasoning.make_conversation((123, 456))) == 17
+    assert final.count_tokens(conversation) == 17  # the chat template is saved too
+
+
+@pytest.mark.parametrize("temperature", [1.0, 3.0])
+def test_distillation_loss_is_the_scaled_kl_divergence(temperature, monkeypatch):
+    monkeypatch.setattr(distill, "TEMPERATURE", temperature)
+    logits = 3 * torch.randn(2, 20, 50, generator=torch.Generator().manual_seed(0))
+    student, teacher = (torch.distributions.Categorical(logits=x / temperature) for x in logits)
+    expected = torch.distributions.kl_divergence(teacher, student).mean() * temperature**2
+    torch.testing.assert_close(distill.compute_distillation_loss(*logits), expected)
+
+
+@pytest.mark.parametrize("teacher_weight", [0.0, 0.9])
+def test_distill_students_differ_only_by_the_teacher(
+    teacher_weight, run_script, text_file, monkeypatch
+):
+    monkeypatch.setattr(distill, "TEACHER_WEIGHT", teacher_weight)
+    flags = "--data", text_file, "--teacher-steps", 3, "--steps", 3
+    output = run_script("examples.distill", *flags).stdout
+    alone, distilled = map(float, re.findall(r"step 3: validation loss (\S+)", output))
+    assert (alone == distilled) == (teacher_weight == 0)
+    _, val_text = distill.read_texts([text_file])
+    saved_loss = pocketlm.evaluate_model(ckpt="runs/distill/student", texts=[val_text])["loss"]
+    assert saved_loss == pytest.approx(distilled, abs=1e-3)
+    assert Path("runs/distill/loss.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_notebook_is_stored_without_outputs():
