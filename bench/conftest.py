@@ -105,8 +105,8 @@ def gpt_fast(pytestconfig):
 @pytest.fixture(scope="session")
 def shakespeare():
     """The copy that `train.py --data shakespeare` cached, if any. Nothing is downloaded."""
-    path = get_cache_directory() / "tinyshakespeare.txt"
-    return path if path.exists() else require_data_file("tinyshakespeare.txt")
+    paths = get_cache_directory().glob("downloads/*/tinyshakespeare/input.txt")
+    return next(paths, None) or require_data_file("tinyshakespeare.txt")
 
 
 @pytest.fixture

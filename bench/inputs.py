@@ -15,7 +15,7 @@ from pocketlm.data.files import get_default_corpus_files
 from pocketlm.tokenization.bpe import train_bpe
 from pocketlm.tokenization.tokenizer import create_tokenizer
 from pocketlm.training.config import TrainSettings
-from pocketlm.training.presets import init_model, resolve_shape
+from pocketlm.training.presets import apply_flags, init_model
 
 LARGE, PEERS = pytest.mark.large, pytest.mark.peers
 SIZES = ["1M", "7M", pytest.param("124M", marks=LARGE)]
@@ -41,7 +41,7 @@ def read_default_corpus():
 def save_random_model(directory, shape, dtype=torch.float32, device="cpu", merges=0):
     """Speed does not depend on the weights. Any `merges` are learned from instructions.json."""
     with torch.device("meta"):
-        model = init_model(resolve_shape(TrainSettings(**{"tied_head": True} | shape)), 258)
+        model = init_model(apply_flags(TrainSettings(), shape), 258)
     for weight in model.to(dtype).parameters():  # in place, which preserves weight tying
         values = torch.empty_like(weight, device=device).normal_(std=0.02).cpu()
         torch.utils.swap_tensors(weight, torch.nn.Parameter(values))
@@ -69,6 +69,18 @@ def write_long_records(character_count=2200):
     texts = [" ".join(outputs[start : start + 100]) for start in range(0, 960, 3)]
     records = [{"instruction": text[:half], "output": text[half : 2 * half]} for text in texts]
     return write_json_records("long.json", records)
+
+
+def make_passage_prompts():
+    """Alternate between a question about a passage of XQuAD, and a request for its summary."""
+    articles = json.loads(require_data_file("xquad.en.json").read_bytes())["data"][20:29]
+    passages = [article["paragraphs"][0] for article in articles]
+    return [
+        f"Summarize this text:\n\n{passage['context']}"
+        if index % 2
+        else f"{passage['context']}\n\n{passage['qas'][0]['question']}"
+        for index, passage in enumerate(passages)
+    ]
 
 
 def prepare_nanogpt_training(checkout, shape, device):

@@ -154,6 +154,21 @@ def run_transformers_batch_generation(end_round, ckpt, dtype, device, data, new_
     end_round(len(prompts))
 
 
+def run_transformers_answers(end_round, ckpt, dtype, device, prompts, new_tokens, draft_length):
+    """Each round answers one prompt greedily, with prompt lookup unless `draft_length` is None."""
+    model, tokenizer = load_model(ckpt, dtype, device)
+    options = dict(
+        do_sample=False, max_new_tokens=new_tokens, prompt_lookup_num_tokens=draft_length
+    )
+    for prompt in prompts:
+        messages = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        tokenizer.batch_decode(model.generate(**inputs.to(device), **options))
+        end_round(1)
+
+
 def run_lm_eval(end_round, ckpt, dtype, device, data, batch_size):
     """The first round only imports. The second loads the model and scores ARC's prompts."""
     from lm_eval.api.instance import Instance

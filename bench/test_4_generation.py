@@ -10,7 +10,7 @@ import torch
 
 from harness import record_result
 from helpers import SMOLLM, SMOLLM_INSTRUCT, require_data_file, require_pretrained, run_process
-from inputs import LARGE, PEERS, SIZES, get_short_name, split_records
+from inputs import LARGE, PEERS, SIZES, get_short_name, make_passage_prompts, split_records
 from pocketlm.device import find_missing_compiler
 from pocketlm.evaluate import EvaluateSettings, evaluate
 
@@ -173,6 +173,33 @@ def test_prompts_transformers(measure_prompts, peer_dtype, batch_size):
     options = dict(dtype=peer_dtype, batch_size=batch_size)
     options["variant"] = f"{peer_dtype}, batch size {batch_size}"
     measure_prompts("peer_workloads.run_transformers_batch_generation", "transformers", **options)
+
+
+@pytest.fixture(params=[SMOLLM_INSTRUCT, SMOLLM_360M], ids=get_short_name)
+def measure_answers(request, measure_workload, device):
+    def measure_answers(workload, implementation="pocketlm", **options):
+        options |= dict(ckpt=require_pretrained(request.param), prompts=make_passage_prompts())
+        options |= dict(new_tokens=96, device=device, rounds=8, warmup_rounds=1)
+        case = f"{get_short_name(request.param)}, from a passage"
+        measure_workload("Answering", case, "s", workload, implementation, **options)
+
+    return measure_answers
+
+
+@PEERS
+@pytest.mark.parametrize("speculate", [True, False])
+def test_answers(measure_answers, speculate):
+    implementation = "pocketlm" if speculate else "pocketlm, --no-speculate"
+    measure_answers("workloads.run_answers", implementation, temperature=0, speculate=speculate)
+
+
+@PEERS
+@pytest.mark.parametrize("draft_length", [5, 10, None])
+def test_answers_transformers(measure_answers, peer_dtype, draft_length):
+    pytest.importorskip("transformers")
+    options = dict(dtype=peer_dtype, draft_length=draft_length)
+    options["variant"] = f"{peer_dtype}, prompt lookup {draft_length}"
+    measure_answers("peer_workloads.run_transformers_answers", "transformers", **options)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from inputs import LARGE, read_default_corpus
 from pocketlm.data.pretraining import PretrainingData
 from pocketlm.tokenization.bpe import GPT2_PATTERN
 from pocketlm.tokenization.tokenizer import CHUNK_SIZE, split_into_chunks
+from pocketlm.training.config import TrainSettings
 
 MERGES = 255
 
@@ -58,7 +59,8 @@ def test_preprocessing(measure_workload, language, megabytes):
     measure_workload(
         task, case, "MB/s", "workloads.run_preprocessing", rounds=1, warmup_rounds=1, **options
     )
-    rates = measure_tiktoken_rates(PretrainingData(["corpus.txt"]).train_tokenizer(MERGES))
+    settings = TrainSettings(data=["corpus.txt"], merges=MERGES)
+    rates = measure_tiktoken_rates(PretrainingData(settings).train_tokenizer(settings))
     record_result(task, case, "MB/s", rates, "tiktoken alone")
 
     flags = ["--data", "corpus.txt", "--merges", MERGES, "--steps", 1, "--eval-tokens", 1]

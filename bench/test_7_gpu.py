@@ -14,7 +14,7 @@ import torch
 
 from hardware import DEVICES, get_default_dtype
 from harness import record_result
-from helpers import build_command, read_metric, run_process
+from helpers import build_command, create_settings, read_metric, run_process
 from inputs import (
     LARGE,
     PEERS,
@@ -25,7 +25,6 @@ from inputs import (
     write_long_records,
 )
 from pocketlm.data.pretraining import PretrainingData
-from pocketlm.training.presets import create_train_settings
 
 LLAMA_1B = dict(layers=16, width=2048, heads=32, kv_heads=8, mlp_width=8192, vocab_size=128256)
 DRY_RUN_LLAMA = dict(layers=1, width=64, heads=4, kv_heads=2, mlp_width=64, vocab_size=4608)
@@ -160,8 +159,9 @@ def get_preset_arguments(tmp_path_factory, monkeypatch, is_dry_run):
         if is_dry_run:
             arguments |= DRY_RUN_PRESET | dict(heads=8, tokens_per_step=1024)
         # The default corpus is tokenized beforehand, as nanoGPT's data is.
-        settings, data = create_train_settings(arguments), PretrainingData([])
-        data.tokenize(data.train_tokenizer(settings.merges, settings.vocab_size))
+        settings = create_settings(**arguments)
+        data = PretrainingData(settings)
+        data.tokenize(data.train_tokenizer(settings))
         return arguments
 
     return get_preset_arguments
@@ -215,6 +215,7 @@ def test_speedrun_nanogpt(train_nanogpt, shakespeare, is_dry_run, peer_dtype):
 def test_resume(get_preset_arguments, device, preset):
     """Train for 200 steps with the preset's defaults, with a stop and --resume in the middle."""
     flags = [*format_flags(get_preset_arguments(preset)), "--steps", 200, "--device", device]
+    flags += ["--eval-every", 250]  # the model overfits this small corpus, and would stop early
     log_path, start_time = Path("run/metrics.jsonl"), time.perf_counter()
     with subprocess.Popen(build_command("train", *flags, "--out", "run")) as process:
         try:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+import pocketlm
 from peer_workloads import estimate_generation_cost, get_prompt_text, make_prompt_ids
 from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.checkpoint.model import load_for_inference
@@ -15,9 +16,10 @@ from pocketlm.evaluate import EvaluateSettings, evaluate
 from pocketlm.generation_config import GenerationConfig, SampleSettings
 from pocketlm.modeling import build_model, count_parameters
 from pocketlm.modeling.quantization import Float16Linear
-from pocketlm.sample import InferenceEngine, complete_prompts, generate
+from pocketlm.sample import complete_prompts, create_engine
 from pocketlm.tokenization.chat_template import PromptEncoder
 from pocketlm.tokenization.messages import make_user_message
+from pocketlm.training.config import TrainSettings
 from pocketlm.training.metrics import MetricsLogger
 
 
@@ -46,7 +48,7 @@ def load_engine(ckpt, device, dtype="auto", quantize=None, compile=False):
     """Load a model as sample.py does for its default --max-new-tokens."""
     checkpoint = open_checkpoint(ckpt)
     model, device_config = load_for_inference(checkpoint, device, dtype, quantize, True, compile)
-    return InferenceEngine(model, checkpoint.tokenizer, compile), device_config
+    return create_engine(model, checkpoint.tokenizer, compile), device_config
 
 
 def run_generation(
@@ -58,6 +60,7 @@ def run_generation(
     reuse_prefill=False,
     **load_options,
 ):
+    """Speculation is off, as it would gain from the repetitive prompt."""
     engine, device_config = load_engine(**load_options)
     config = engine.model.config
     engine.tokenizer.stop_token_ids = set()
@@ -77,11 +80,11 @@ def run_generation(
         if not reuse_prefill:
             engine.cache.lengths = [0] * len(engine.cache.lengths)
         if use_cache:
-            list(generate(engine, prompts, GenerationConfig(new_tokens)))
+            list(engine.generate(prompts, GenerationConfig(new_tokens, speculate=False), set()))
         else:
             sequence = prompts[0].copy()
             for _ in range(new_tokens):
-                [(_, token)] = generate(engine, [sequence], GenerationConfig(1))
+                [(_, token)] = engine.generate([sequence], GenerationConfig(1), set())
                 sequence.append(token)
                 engine.cache.lengths = [0]
         item_count = batch_size * (new_tokens if new_tokens > 1 else prompt_length)
@@ -100,6 +103,14 @@ def run_batch_generation(end_round, ckpt, device, data, new_tokens):
     end_round(len(prompts))
 
 
+def run_answers(end_round, ckpt, device, prompts, new_tokens, **keywords):
+    """Each round answers one prompt, prefill included. The first is the warmup."""
+    model = pocketlm.load_model(ckpt, device=device)
+    for prompt in prompts:
+        model.generate([make_user_message(prompt)], max_new_tokens=new_tokens, seed=0, **keywords)
+        end_round(1)
+
+
 def run_multiple_choice(end_round, ckpt, device, data):
     """The first round only imports. The second loads the model and scores the questions."""
     end_round(0)
@@ -110,7 +121,8 @@ def run_multiple_choice(end_round, ckpt, device, data):
 def run_preprocessing(end_round, path, merges, megabytes):
     """The first round only imports. The second goes from the text file to the token files."""
     end_round(0)
-    data = PretrainingData([path])
-    _ = data.statistics  # train.py reads them first, and they are cached too
-    data.tokenize(data.train_tokenizer(merges))
+    settings = TrainSettings(data=[path], merges=merges)
+    data = PretrainingData(settings)
+    data.compute_statistics()  # train.py reads them first, and they are cached too
+    data.tokenize(data.train_tokenizer(settings))
     end_round(megabytes)

@@ -22,9 +22,37 @@ from pocketlm.generation_config import GenerationConfig
 from pocketlm.modeling import Model
 from pocketlm.modeling.cuda_graphs import CUDAGraphFunction
 from pocketlm.modeling.kernels import disable_onednn, has_hooks, run_eagerly, supports_graph_capture
+from pocketlm.modeling.quantization import GroupedInt8Linear, Int8Linear
 from pocketlm.tokenization.tokenizer import Tokenizer
 
 MIN_PREFIX_LENGTH = 8  # tokens; a shorter common prefix does not amortize its own forward pass
+DRAFT_LENGTHS = {3: 5, 2: 3, 1: 1}  # by the length of the n-gram that matched, longest first
+MIN_HIT_RATE = 0.35  # below this, the longer forward passes cost more than the drafts save
+
+
+class PromptLookup:
+    """Drafts what followed the latest earlier occurrence of a sequence's last n tokens."""
+
+    def __init__(self) -> None:
+        self.next_indices: dict[tuple[int, ...], int] = {}  # n-gram -> the index that followed it
+        self.indexed_length = 1
+        self.hit_rates = {n: 0.15 * n for n in DRAFT_LENGTHS}  # of a draft's first token
+        self.last_guess: tuple[int, int, int] | None = None  # n, index and token
+
+    def propose_draft(self, sequence: list[int]) -> list[int]:
+        """A draft is scored even if it is withheld, so speculation resumes when it would pay."""
+        if self.last_guess:
+            n, index, token = self.last_guess
+            self.hit_rates[n] += 0.2 * ((sequence[index] == token) - self.hit_rates[n])
+        for index in range(self.indexed_length, len(sequence)):
+            for n in DRAFT_LENGTHS:
+                self.next_indices[tuple(sequence[max(0, index - n) : index])] = index
+        self.indexed_length, self.last_guess = len(sequence), None
+        for n, length in DRAFT_LENGTHS.items():
+            if start := self.next_indices.get(tuple(sequence[-n:])):
+                self.last_guess = n, len(sequence), sequence[start]
+                return sequence[start : start + length] if self.hit_rates[n] > MIN_HIT_RATE else []
+        return []
 
 
 class KVCache:
@@ -82,8 +110,16 @@ class InferenceEngine:
     def set_seed(self, seed: int | None) -> None:
         self.generator.manual_seed(secrets.randbits(32) if seed is None else seed)
 
+    def can_speculate(self, config: GenerationConfig) -> bool:
+        """Hooks and edits may expect one token per pass, and int8's time grows with each token."""
+        if not config.speculate or self.device.type != "cpu" or self.use_compile:
+            return False
+        has_int8 = any(isinstance(m, Int8Linear | GroupedInt8Linear) for m in self.model.modules())
+        return supports_graph_capture(self.model) and not has_int8
+
     def is_faster_for_one_prompt(self, config: GenerationConfig) -> bool:
-        return self.device.type != "cpu" or self.use_compile or self.is_16_bit
+        has_fast_path = self.device.type != "cpu" or self.use_compile or self.is_16_bit
+        return has_fast_path or self.can_speculate(config)
 
     def select_tokens(self, logits: Tensor, positions: Tensor, config: GenerationConfig) -> Tensor:
         """Draw the tokens (B, 1) that follow `positions` (B, 1), from their logits (B, V)."""
@@ -167,6 +203,27 @@ class InferenceEngine:
             tokens.append(run_step(tokens[-1], positions + offset, config))
         return torch.cat(tokens[1:], dim=1)
 
+    @torch.inference_mode()
+    def verify_draft(
+        self, sequence: list[int], draft: list[int], config: GenerationConfig
+    ) -> Tensor:
+        """Speculative decoding: score the last token and a draft in one pass, and return (1, T).
+
+        Each token is drawn as usual, so the distribution is exact. The logits at the next position
+        are valid only if that token equals the draft's. Rejected tokens stay in the cache, where
+        the causal mask hides them until they are overwritten.
+        """
+        tokens = torch.tensor([sequence[-1:] + draft])  # (1, 1 + draft length)
+        positions = torch.arange(len(sequence) - 1, len(sequence) + len(draft))[None]
+        self.cache.reserve(len(sequence) + len(draft))
+        self.cache.tokens.scatter_(1, positions, tokens)
+        logits, accepted = self.model(tokens, positions, cache=self.cache.layers), []
+        for index, drafted_token in enumerate([*draft, None]):
+            accepted.append(self.select_tokens(logits[:, index], positions[:, [index]], config))
+            if int(accepted[-1]) != drafted_token:
+                break
+        return torch.cat(accepted, dim=1)
+
     def generate(
         self, prompts: list[list[int]], config: GenerationConfig, finished: set[int]
     ) -> Iterator[tuple[int, int]]:
@@ -175,6 +232,7 @@ class InferenceEngine:
             self.cache = KVCache(self.model, len(prompts))
         context, remaining = self.model.config.context, config.max_new_tokens
         indices, sequences = list(range(len(prompts))), [prompt.copy() for prompt in prompts]
+        use_speculation = len(prompts) == 1 and self.can_speculate(config)
         while remaining:
             max_length = max(map(len, sequences))
             limit = min(remaining, context + 1 - max_length)
@@ -182,7 +240,9 @@ class InferenceEngine:
                 sequences = [
                     s if len(s) <= context else s[-(context * 3 // 4) :] for s in sequences
                 ]
-                new_tokens = self.run_prefill(sequences, config)
+                new_tokens, lookup = self.run_prefill(sequences, config), PromptLookup()
+            elif use_speculation and (draft := lookup.propose_draft(sequences[0])[: limit - 1]):
+                new_tokens = self.verify_draft(sequences[0], draft, config)
             else:
                 new_tokens = self.run_decode(sequences, config, limit)
 

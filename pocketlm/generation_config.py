@@ -23,6 +23,7 @@ class GenerationConfig:
     )
     stop: Sequence[str] = option((), r"strings that end the text; \n is a newline", metavar="TEXT")
     thinking: bool = option(False, "enable a reasoning model's <think> block")
+    speculate: bool = option(True, "on a CPU, check several guessed tokens in each forward pass")
 
 
 def create_generation_config(values: dict[str, Any]) -> GenerationConfig:

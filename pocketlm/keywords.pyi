@@ -41,6 +41,7 @@ class Generate(TypedDict, total=False):
     repetition_penalty: float | None
     stop: str | Sequence[str] | None
     thinking: bool | None
+    speculate: bool | None
     seed: int | None
     batch_size: int | None
 

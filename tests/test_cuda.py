@@ -1,24 +1,33 @@
-"""Compare the results on a CUDA GPU with those on the CPU."""
+"""Compare the results on a CUDA GPU with those on the CPU, and run each command in 8 GB."""
 
+import gc
 import json
+import os
 from pathlib import Path
 
 import pytest
 import torch
 
+import pocketlm
 import sample
 from helpers import (
     QUICK_FLAGS,
     load_checkpoint,
     make_addition_records,
     make_small_model,
+    make_text,
     read_metric,
     write_records,
 )
+from pocketlm.checkpoint.model import save_model
 from pocketlm.device import find_missing_compiler
 from pocketlm.generation_config import GenerationConfig
+from pocketlm.llama import Llama, LlamaConfig
 from pocketlm.modeling.cuda_graphs import CUDAGraphFunction
+from pocketlm.tokenization.bpe import train_bpe
+from pocketlm.tokenization.tokenizer import create_tokenizer
 from pocketlm.training import acceleration
+from pocketlm.training.presets import PRESETS
 from pocketlm.training.state import read_stored_run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -200,3 +209,73 @@ def test_finetuning_matches_the_cpus(run_script, trained_runs, script, extra_fla
     )
     run_script(script, *flags, "--device", "cuda", "--out", "gpu")
     assert_same_losses("gpu", "cpu", 0.05)
+
+
+@pytest.fixture(params=["default", "8 GB", "8 GB in float16"])
+def card_flags(request):
+    """Emulate a laptop's GPU or a T4, and return the flags that this needs."""
+    total_bytes = torch.cuda.get_device_properties(0).total_memory
+    worker_count = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))  # which share the GPU
+    fraction = 8e9 / total_bytes if "8 GB" in request.param else 1 / worker_count
+    torch.cuda.set_per_process_memory_fraction(min(1.0, fraction))
+    yield ["--device", "cuda"] + ["--dtype", "float16"] * ("float16" in request.param)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="session")
+def base_135m(tmp_path_factory):
+    """SmolLM2-135M's shape with random weights, so that no download is needed."""
+    directory = tmp_path_factory.mktemp("base")
+    shape = dict(layers=30, width=576, heads=9, kv_heads=3, head_size=64, mlp_width=1536)
+    with torch.device("cuda"):
+        model = Llama(LlamaConfig(vocab_size=49152, context=2048, **shape)).bfloat16()
+    save_model(directory, model, create_tokenizer(train_bpe(make_text(), 20)))
+    return directory
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_preset_trains_and_samples(run_script, card_flags, preset):
+    flags = ["--config", preset, "--steps", 3, "--eval-tokens", 4096, "--no-compile"]
+    flags += ["--tokenizer", "bpe", "--vocab-size", 50257] * (preset == "gpt2")  # no download
+    run_script("train", *flags, *card_flags)
+    assert run_script("sample", "--ckpt", "--num-samples", 2, *card_flags).stdout
+
+
+@pytest.mark.parametrize(
+    "command", ["finetune_lora", "finetune_lora --quantize nf4", "finetune_sft", "finetune_dpo"]
+)
+def test_each_finetuning_command_fits_examples_of_mixed_lengths(
+    run_script, base_135m, card_flags, command
+):
+    texts = [make_text(110 if index % 8 == 0 else 3, index) for index in range(64)]
+    records = [{"prompt": t, "output": t[:99], "chosen": t[:99], "rejected": "No"} for t in texts]
+    flags = ["--base", base_135m, "--data", write_records("a.jsonl", records), "--steps", 5]
+    run_script(*command.split(), *flags, *card_flags, "--out", "run")
+    assert read_metric("run", "val_loss")[-1] < read_metric("run", "val_loss")[0]
+    assert run_script("sample", "--ckpt", "--instruction", "Hi", *card_flags).stdout
+
+
+def test_evaluation_and_batched_sampling_fit(run_script, base_135m, text_file, card_flags):
+    records = [
+        {"question": make_text(20, index), "choices": [*"wxyz"], "answer": 0, "subject": "animals"}
+        for index in range(200)
+    ]
+    flags = ["--ckpt", base_135m, *card_flags]
+    questions = ["--data", write_records("a.jsonl", records), "--shots", 5]
+    assert "accuracy" in run_script("evaluate", *flags, *questions).stdout
+    assert "perplexity" in run_script("evaluate", *flags, "--data", text_file).stdout
+    flags += ["--prompts-file", text_file, "--max-new-tokens", 20, "--quantize", "int8"]
+    assert run_script("sample", *flags).stdout.count("finish_reason") == 400
+
+
+def test_the_api_scores_and_trains_a_loaded_model(trained_runs):
+    model, reference = (
+        pocketlm.load_model(trained_runs["llama"], device=d) for d in ("cuda", "cpu")
+    )
+    assert model.score("The", " cat") == pytest.approx(reference.score("The", " cat"), abs=0.1)
+    before = model.complete("The", temperature=0, max_new_tokens=30)
+    model.module(torch.tensor([[1, 2]], device="cuda")).square().sum().backward()
+    torch.optim.SGD(model.module.parameters(), lr=0.1).step()
+    assert model.complete("The", temperature=0, max_new_tokens=30)[0].text != before[0].text

@@ -23,8 +23,7 @@ CPU_BFLOAT16 = DeviceConfig(torch.device("cpu"), torch.bfloat16)
 # Each is plain torch code, so a CPU can check it.
 ATTENTION_KERNELS = [
     kernels.attend_unfused,
-    kernels.attend_cpu_float32,
-    kernels.attend_cpu_bfloat16,
+    kernels.attend_cpu,
     kernels.attend_cuda,
     kernels.attend_cudnn,
 ]
@@ -115,7 +114,7 @@ def test_the_bfloat16_kernel_equals_torchs_in_bfloat16(length, kv_heads):
     inputs = [tensor.bfloat16() for tensor in (query, key, value)]
     options = next(make_attention_masks(length, 150)) | {"scale": 0.2, "enable_gqa": True}
     expected = F.scaled_dot_product_attention(*(tensor.float() for tensor in inputs), **options)
-    actual = kernels.attend_cpu_bfloat16(*inputs, **options)
+    actual = kernels.attend_cpu(*inputs, **options)
     assert actual.dtype == torch.bfloat16
     assert_close(actual.float(), expected, atol=0.03, rtol=0)
 

@@ -1,6 +1,8 @@
 import io
+import itertools
 import json
 import math
+import random
 import sys
 from collections import Counter
 from pathlib import Path
@@ -21,7 +23,7 @@ from helpers import (
     write_records,
 )
 from pocketlm.checkpoint.model import save_model
-from pocketlm.engine import KVCache
+from pocketlm.engine import KVCache, PromptLookup
 from pocketlm.generation_config import GenerationConfig
 from pocketlm.tokenization.bpe import train_bpe
 from pocketlm.tokenization.tokenizer import create_tokenizer
@@ -208,6 +210,75 @@ def test_a_common_prefix_is_processed_once(architecture, suffixes, monkeypatch):
     monkeypatch.setattr(model, "forward", record_shape)
     assert complete_prompts(create_engine(model, BYTE_TOKENIZER), prompts, config, 3) == expected
     assert shapes[:2] == [(1, 20), (3, max(1, *map(len, suffixes)))]
+
+
+def count_forward_passes(model, monkeypatch):
+    """A hook would turn speculation off."""
+    calls, forward = [], model.forward
+    monkeypatch.setattr(model, "forward", lambda *a, **k: calls.append(1) or forward(*a, **k))
+    return calls
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(temperature=0),
+        dict(temperature=0, repetition_penalty=1.05),
+        dict(temperature=0.7, top_k=4, top_p=0.9, repetition_penalty=1.1),
+        dict(temperature=0.7, stop=("hears the fox",)),
+    ],
+)
+def test_speculation_keeps_the_text_in_fewer_passes(
+    trained_runs, architecture, options, monkeypatch
+):
+    model, tokenizer = load_checkpoint(trained_runs[architecture])
+    prompt, results = tokenizer.encode(make_text(5)), []
+    calls = count_forward_passes(model, monkeypatch)
+    for speculate in False, True:  # 150 tokens exceed the context
+        config = GenerationConfig(150, speculate=speculate, **options)
+        results += [complete_prompts(create_engine(model, tokenizer), [prompt], config), len(calls)]
+        calls.clear()
+    expected, plain_count, actual, speculative_count = results
+    assert actual == expected and speculative_count < plain_count
+
+
+def test_drafts_stop_while_they_fail_and_resume_when_they_would_succeed():
+    lookup, sequence, generator, drafts = PromptLookup(), [0], random.Random(0), []
+    for token in generator.choices(range(12), k=600) + [*range(20, 30)] * 5:
+        sequence.append(token)
+        drafts.append(lookup.propose_draft(sequence))
+    assert sum(map(bool, drafts[:600])) < 30 and drafts[-1] == [20, 21, 22, 23, 24]
+
+
+@pytest.mark.parametrize("is_checked", [True, False])
+def test_speculation_keeps_the_distribution(monkeypatch, is_checked):
+    """A chi-squared test against the exact probabilities of all 27 continuations."""
+    model, prompt = make_small_model("gpt", vocab_size=3), [0, 1, 2, 1, 1, 0, 2, 2, 0, 0, 1]
+    continuations = list(itertools.product(range(3), repeat=3))
+    sequences = torch.tensor([[*prompt, *tokens] for tokens in continuations])
+    probabilities = (model(sequences)[:, -4:-1].detach() / 2).softmax(-1)
+    expected = 600 * probabilities.gather(-1, sequences[:, -3:, None]).prod(1)[:, 0]
+
+    engine, drafts = create_engine(model, BYTE_TOKENIZER), []
+    verify_draft = engine.verify_draft if is_checked else lambda _, draft, __: torch.tensor([draft])
+    monkeypatch.setattr(engine, "verify_draft", lambda *a: drafts.append(1) or verify_draft(*a))
+    monkeypatch.setattr("pocketlm.engine.MIN_HIT_RATE", 0)
+    config = GenerationConfig(3, temperature=2)
+    counts = Counter(
+        tuple(complete_prompts(engine, [prompt], config)[0].token_ids) for _ in range(600)
+    )
+    actual = torch.tensor([counts[tokens] for tokens in continuations])
+    assert len(drafts) >= 600
+    assert (((actual - expected) ** 2 / expected).sum() < 54.05) == is_checked  # p = 0.001
+
+
+def test_one_prompt_runs_the_plain_generate_unless_the_engine_adds_something(monkeypatch):
+    engine, calls = create_engine(make_small_model("llama"), BYTE_TOKENIZER), []
+    monkeypatch.setattr(sample, "generate", lambda *a, f=sample.generate: calls.append(1) or f(*a))
+    complete_prompts(engine, [[1]], GenerationConfig(3))
+    assert not calls
+    complete_prompts(engine, [[1]], GenerationConfig(3, speculate=False))
+    assert calls
 
 
 def test_characters_that_span_tokens_are_streamed_whole():

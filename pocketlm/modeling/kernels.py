@@ -1,11 +1,14 @@
 """Install faster equivalents of torch's own layers and kernels in a model.
 
-Only torch's layers and functions are replaced, never code from the model files.
+Code from the model files is never replaced. The `attend_` functions have the signature and the
+result of F.scaled_dot_product_attention, so an edit such as `scale=1.0` applies on every device.
+
+Shapes:  B batch size   H heads   K key-value heads   T queries   S keys   D head size
 """
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -19,7 +22,6 @@ from pocketlm.device import DeviceConfig, has_avx512, is_amd_cpu
 from pocketlm.modeling import Model
 from pocketlm.modeling.fingerprint import is_reference_architecture
 
-ZERO = torch.zeros((), device="cpu")
 onednn_lock = threading.RLock()
 
 
@@ -31,8 +33,6 @@ def optimize_for_training(
     if device.type == "cuda" and has_fixed_shapes and dtype != torch.float32:
         is_hopper = torch.cuda.get_device_capability(device)[0] == 9
         kernel = attend_cudnn if is_hopper and model.config.context >= 512 else kernel
-    if is_compiled and kernel is attend_cpu_bfloat16:  # whose blocks depend on the data
-        kernel = attend_unfused
     if is_compiled and kernel is attend_cuda and not is_reference_architecture(model.config):
         kernel = attend_cuda_dense
     set_attention_kernel(model, kernel)
@@ -47,8 +47,6 @@ def optimize_for_training(
 def optimize_for_inference(model: Model, device_config: DeviceConfig) -> None:
     set_attention_kernel(model, select_attention_kernel(device_config))
     replace_modules(model, nn.Dropout, lambda layer: layer if layer.p else nn.Identity())
-    if device_config.device.type == "cpu":
-        set_kernel(model, "norm_kernel", torch.rms_norm, normalize_one_row)
     if device_config == DeviceConfig(torch.device("cpu"), torch.float32) and is_amd_cpu():
         replace_modules(model, nn.Linear, AMDLinear)
 
@@ -59,8 +57,7 @@ def select_attention_kernel(device_config: DeviceConfig) -> Callable[..., Tensor
     if device_config.device.type == "mps":  # whose fused kernel gave wrong results before 2.13
         is_fixed = torch.__version__ >= "2.13"
         return F.scaled_dot_product_attention if is_fixed else attend_unfused
-    is_bfloat16 = device_config.dtype == torch.bfloat16
-    return attend_cpu_bfloat16 if is_bfloat16 else attend_cpu_float32
+    return attend_cpu
 
 
 def set_attention_kernel(model: nn.Module, kernel: Callable[..., Tensor]) -> None:
@@ -72,14 +69,6 @@ def set_kernel(model: nn.Module, name: str, default: object, kernel: Callable[..
     for layer in model.modules():
         if getattr(layer, name, None) is default:
             setattr(layer, name, kernel)
-
-
-def normalize_one_row(hidden: Tensor, shape: Sequence[int], weight: Tensor, eps: float) -> Tensor:
-    """On a CPU, torch.rms_norm is a dozen operations, whose overhead dominates for one token."""
-    if hidden.numel() != weight.numel() or torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return torch.rms_norm(hidden, shape, weight, eps)
-    mean_square = float(torch.linalg.vector_norm(hidden, dtype=torch.float32)) ** 2 / hidden.numel()
-    return torch.addcmul(ZERO, hidden, weight, value=(mean_square + eps) ** -0.5)
 
 
 def normalize_without_autocast(*arguments: Any) -> Tensor:
@@ -222,41 +211,31 @@ def is_decoding(query: Tensor, attn_mask: Tensor | None) -> bool:
     return query.shape[2] == 1 and attn_mask is not None and attn_mask.shape[-3:-2] == (1,)
 
 
-def attend_cpu_float32(
+def attend_cpu(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **options: Any
 ) -> Tensor:
+    """Attend in blocks of queries, each of which skips the keys that it masks out."""
     if is_decoding(query, attn_mask):
         return attend_one_query(query, key, value, attn_mask, **options)
-    return F.scaled_dot_product_attention(query, key, value, attn_mask, **options)
-
-
-def attend_cpu_bfloat16(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **options: Any
-) -> Tensor:
-    """Attend with two matrix products, at twice the speed of the CPU's fused bfloat16 kernel."""
-    if is_decoding(query, attn_mask):
-        if key.shape[1] < query.shape[1]:
-            return attend_one_query(query, key, value, attn_mask, **options)
-        if attn_mask.dtype == torch.bool:  # for a single query, float32 is faster
-            inputs = query.float(), key.float(), value.float()
-            return F.scaled_dot_product_attention(*inputs, attn_mask, **options).type_as(query)
-    if (length := query.shape[2]) <= QUERY_BLOCK_SIZE:
-        return attend_unfused(query, key, value, attn_mask, **options)
-    mask = attn_mask
-    if options.get("is_causal"):
+    # In bfloat16, two matrix products have twice the speed of the fused kernel.
+    is_bfloat16, length, mask = query.dtype == torch.bfloat16, query.shape[2], attn_mask
+    kernel: Any = attend_unfused if is_bfloat16 else F.scaled_dot_product_attention
+    if length <= QUERY_BLOCK_SIZE or torch.compiler.is_compiling():
+        return kernel(query, key, value, attn_mask, **options)
+    if is_bfloat16 and options.get("is_causal"):
         mask = torch.ones(length, key.shape[2], dtype=torch.bool).tril()
-    is_too_long = length > 2048 and query.requires_grad  # autograd would save all the scores
-    if is_too_long or mask is None or mask.dtype != torch.bool or mask.shape[-2] != length:
+    is_wasteful = query.requires_grad and (length > 2048 or not is_bfloat16)  # to autograd's memory
+    if is_wasteful or mask is None or mask.dtype != torch.bool or mask.shape[-2] != length:
         return F.scaled_dot_product_attention(query, key, value, attn_mask, **options)
 
     outputs, options = [], options | {"is_causal": False}
     blocks = query.split(QUERY_BLOCK_SIZE, dim=2), mask.split(QUERY_BLOCK_SIZE, dim=-2)
-    for queries, block_mask in zip(*blocks, strict=True):  # skip the keys that a block masks out
+    for queries, block_mask in zip(*blocks, strict=True):
         unmasked = block_mask.flatten(0, -2).view(torch.uint8).amax(dim=0).nonzero()[:, 0]
         first, last = int(unmasked[0]), int(unmasked[-1])
         span = slice(first - first % 16, last - last % 16 + 16)  # aligned, for few distinct shapes
         keys, values = key[:, :, span], value[:, :, span]
-        outputs.append(attend_unfused(queries, keys, values, block_mask[..., span], **options))
+        outputs.append(kernel(queries, keys, values, block_mask[..., span], **options))
     return torch.cat(outputs, dim=2)
 
 

@@ -83,8 +83,8 @@ MEMORIZATION: dict[str, Any] = dict(
 )
 # For a text of s megabytes, where s < 1, each of these settings is multiplied by s ** exponent.
 SMALL_TEXT_EXPONENTS = dict(
-    context=0.25, batch_size=0.25, tokens_per_step=0.5, steps=0.35, warmup=0.35, eval_every=0.75,
-    lr=0.25, weight_decay=-0.1,
+    context=0.15, batch_size=0.3, tokens_per_step=0.45, steps=0.35, warmup=0.35, eval_every=0.75,
+    lr=0.2, embedding_lr_scale=0.2, weight_decay=-0.05,
 )
 # fmt: on
 CONFIG_KEYS = {field.name for _, config in MODELS.values() for field in fields(config)}
@@ -144,7 +144,9 @@ def get_preset(name: str, statistics: CorpusStatistics, base: ModelConfig | None
     if statistics.is_too_short and not base:
         return replace(settings, **MEMORIZATION)
     values = asdict(replace(settings, lr=settings.lr or get_default_lr(settings)))
-    for key, exponent in SMALL_TEXT_EXPONENTS.items():
+    # Most tokens of a large alphabet are rare, so a small text overfits in fewer steps.
+    exponents = SMALL_TEXT_EXPONENTS | ({"steps": 0.75} if statistics.has_large_alphabet else {})
+    for key, exponent in exponents.items():
         if values[key] and megabytes < 1:
             scaled = values[key] * megabytes**exponent
             is_integer = isinstance(values[key], int)
