@@ -125,8 +125,7 @@ def finetune_dpo(arguments: Arguments) -> TrainingResult:
             return {"loss": loss_sum / pair_count, "accuracy": correct_count / pair_count}
 
         data = finetuning.start_run(run, settings, model, dataset, pack_pairs)
-        tokenizer = dataset.checkpoint.tokenizer
-        return train(model, tokenizer, run, *data, save, compute_loss, evaluate)
+        return train(model, run, *data, save, compute_loss, evaluate)
 
 
 def main(argv: list[str] | None = None) -> None:

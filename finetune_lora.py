@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pocketlm import device, modeling, progress
+from pocketlm import device, progress
 from pocketlm.checkpoint.adapter import Adapter, save_adapter
 from pocketlm.checkpoint.model import center_logits, load_weights
 from pocketlm.cli import Arguments, option
 from pocketlm.errors import UserError
+from pocketlm.modeling import Model, count_parameters, find_shared_weights
 from pocketlm.modeling.quantization import NF4Linear
 from pocketlm.train import train
 from pocketlm.training import command, config, finetuning
@@ -47,13 +48,11 @@ class LoRA(nn.Module):
 
 
 def add_lora(
-    model: modeling.Model, targets: Sequence[str], rank: int, alpha: float, dropout: float
+    model: Model, targets: Sequence[str], rank: int, alpha: float, dropout: float
 ) -> dict[str, LoRA]:
     """Freeze `model` and wrap its targets. A target is a layer's name, or a suffix of it."""
     model.requires_grad_(False)
-    shared_weights = modeling.find_shared_weights(
-        model
-    )  # two updates cannot be merged into one matrix
+    shared_weights = find_shared_weights(model)  # two updates cannot be merged into one matrix
     projections = {
         name: layer
         for name, layer in model.named_modules()
@@ -102,15 +101,13 @@ def resolve_lora_settings(
             settings = replace(settings, quantize="nf4")
     if settings.quantize and "activation_checkpointing" not in run.arguments and not run.stored:
         settings = replace(settings, activation_checkpointing=True)  # or activations would dominate
-    default_lr = 2e-4
-    if finetuning.is_small_dataset(dataset):
-        default_lr = 0.3 / dataset.checkpoint.config.width
+    default_lr = 0.3 / dataset.checkpoint.config.width if dataset.is_small_dataset else 2e-4
     return replace(settings, lr=settings.lr or default_lr)
 
 
 def load_lora_model(
     dataset: finetuning.FinetuningInputs, settings: Settings, run: Run[Any]
-) -> tuple[modeling.Model, Settings, Callable[[Path], None]]:
+) -> tuple[Model, Settings, Callable[[Path], None]]:
     """Return the base model with LoRA layers, the resolved settings, and a function that saves."""
     checkpoint, device_config = dataset.checkpoint, run.device_config
     settings = resolve_lora_settings(dataset, settings, run)
@@ -124,12 +121,9 @@ def load_lora_model(
             a, b = checkpoint.adapter.get_factors(name, (len(layer.b), layer.a.shape[1]))
             layer.a.data, layer.b.data = a.float(), b.float()
     model.to(device_config.device).eval()
-    trainable, total = (
-        modeling.count_parameters(model, trainable_only=True),
-        modeling.count_parameters(model),
-    )
+    trainable, total = count_parameters(model, trainable_only=True), count_parameters(model)
     progress.logger.info(
-        f"{trainable:,} of {total:,} parameters are trainable ({trainable / total:.2%})"
+        f"Training {trainable:,} of {total:,} parameters ({trainable / total:.2%})"
     )
 
     def save(directory: Path) -> None:
@@ -145,19 +139,13 @@ def finetune_lora(arguments: Arguments) -> TrainingResult:
     with open_run(LoraSettings, arguments) as run:
         dataset, settings = finetuning.prepare_finetuning(run)
         model, settings, save = load_lora_model(dataset, settings, run)
-        if (
-            modeling.count_parameters(model) < finetuning.SMALL_MODEL_PARAMETERS
-            and not settings.quantize
-        ):
+        if count_parameters(model) < finetuning.SMALL_MODEL_PARAMETERS and not settings.quantize:
             progress.logger.info(
                 "LoRA freezes the embedding and the head, so it cannot learn tokens that the base "
                 "never saw. For a model this small, finetune_sft.py reaches a lower loss."
             )
-        get_batches, validation_batches, prompt = finetuning.start_run(
-            run, settings, model, dataset
-        )
-        tokenizer = dataset.checkpoint.tokenizer
-        return train(model, tokenizer, run, get_batches, validation_batches, prompt, save)
+        data = finetuning.start_run(run, settings, model, dataset)
+        return train(model, run, *data, export=save)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -44,11 +44,8 @@ def finetune_sft(arguments: Arguments) -> TrainingResult:
         model = finetuning.load_trainable_model(checkpoint, run.device_config, settings.dropout)
         settings = resolve_optimizer(settings, model)
         save = partial(save_model, model=model, tokenizer=checkpoint.tokenizer, parent=checkpoint)
-        get_batches, validation_batches, prompt = finetuning.start_run(
-            run, settings, model, dataset
-        )
-        tokenizer = dataset.checkpoint.tokenizer
-        return train(model, tokenizer, run, get_batches, validation_batches, prompt, save)
+        data = finetuning.start_run(run, settings, model, dataset)
+        return train(model, run, *data, export=save)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -134,8 +134,8 @@ def load_checkpoint(model: Model, optimizer: Any, scaler: Any, run: Run[Any]) ->
 
 def train(
     model: Model,
-    tokenizer: Tokenizer,
     run: Run[Any],  # the settings, the directory and the progress
+    tokenizer: Tokenizer,
     get_batches: Callable[[int], list[Batch]],  # step -> this process's micro-batches
     validation_batches: list[Batch],
     preview_prompt: list[int],  # continued at each evaluation
@@ -243,7 +243,7 @@ def pretrain(arguments: dict[str, Any]) -> TrainingResult:
         validation_batches = [get_batch(held_out, starts, length) for starts, length in windows]
         prompt = tokenizer.bos_token_ids + tokenizer.encode(statistics.prompt or "\n")
         export = partial(save_model, model=model, tokenizer=tokenizer, parent=checkpoint)
-        return train(model, tokenizer, run, get_batches, validation_batches, prompt, export)
+        return train(model, run, tokenizer, get_batches, validation_batches, prompt, export)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -151,6 +151,7 @@ def read_documents(
         for path in find_text_files(settings.data, settings.encoding, columns):
             segments = Corpus([path], settings.encoding, settings.clean, columns).read_segments()
             yield from ((path, text) for text in "".join(segments).split(END_OF_TEXT)[1:])
+        columns.check_assigned_keys_exist()
 
 
 def load_model(ckpt: str | Path = LATEST, **keywords: Unpack[types.Load]) -> LanguageModel:

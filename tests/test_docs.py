@@ -3,11 +3,15 @@
 import json
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, create_settings
+from helpers import QUICK_FLAGS, ROOT, create_settings, read_metric
 from pocketlm import SCRIPTS
 from pocketlm.cli import format_flag, parse_arguments
 from pocketlm.evaluate import EvaluateSettings
@@ -132,3 +136,34 @@ def test_the_tour_code_prints_the_shape_in_its_comment(capsys):
     [code] = find_code_blocks(ROOT / "docs" / "tour.md", "python")
     exec(code, {})
     assert capsys.readouterr().out == code.rpartition("# ")[2]
+
+
+def test_the_edits_of_the_editing_page_apply_and_train(text_file):
+    copy = Path("copy")
+    shutil.copytree(ROOT / "pocketlm", copy / "pocketlm")
+    for path in ROOT_SCRIPTS:
+        shutil.copy(path, copy)
+    diffs = "".join(find_code_blocks(ROOT / "docs" / "editing.md", "diff"))
+    for name, hunk in re.findall(r"(?ms)^--- (\S+)\n(.*?)(?=^--- |\Z)", diffs):
+        lines = hunk.splitlines(keepends=True)
+        old, new = ("".join(line[1:] for line in lines if line[0] != mark) for mark in "+-")
+        assert read_text(copy / name).count(old) == 1, old
+        (copy / name).write_text(read_text(copy / name).replace(old, new), encoding="utf-8")
+    shutil.copy(copy / "llama.py", copy / "mine.py")
+    flags = [
+        *QUICK_FLAGS,
+        "--data",
+        text_file,
+        "--model",
+        "mine",
+        "--logit-cap",
+        15,
+        "--out",
+        "run",
+    ]
+    for arguments in flags, ["--resume", "run", "--steps", 8]:
+        command = [sys.executable, copy / "train.py", *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, encoding="utf-8")
+        assert result.returncode == 0, result.stderr
+    assert len(read_metric("run-2", "embedding_std")) == 2
+    assert json.loads(read_text(Path("run-2/config.json")))["pocketlm_fields"]["logit_cap"] == 15

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+import pocketlm
 from finetune_lora import add_lora
 from helpers import (
     CHINESE_TEXT,
@@ -245,7 +246,9 @@ def test_the_defaults_reproduce_three_chinese_examples_and_stop(run_script):
     flags = ["--base", "base", "--data", write_records("a.jsonl", records), "--out", "adapter"]
     result = run_script("finetune_lora", *flags)
     assert "finetune_sft.py" in result.stderr  # the suggestion for a small base model
-    assert "Output:[[ 吹过小桥。<|endoftext|>]]" in result.stderr and "trainable" in result.stderr
+    assert (
+        "Output:[[ 吹过小桥。<|endoftext|>]]" in result.stderr and " parameters (" in result.stderr
+    )
     run_script("export", "--ckpt", "adapter", "--out", "merged")
     for directory in "adapter", "merged":
         for prompt, answer in answers.items():
@@ -344,3 +347,44 @@ def test_qlora_losses_are_close_to_lora_losses(run_lora, trained_runs, architect
     assert read_metric("qlora", "val_loss") == pytest.approx(expected, rel=0.1)
     lora, qlora = read_metric("lora", "train_loss"), read_metric("qlora", "train_loss")
     assert qlora[0] - qlora[-1] > 0.8 * (lora[0] - lora[-1]) > 0.3
+
+
+def test_a_qlora_adapter_is_evaluated_and_exported_as_it_was_validated(trained_runs):
+    records = make_addition_records(24)
+    result = pocketlm.finetune_model(
+        base=trained_runs["llama"],
+        records=records[:16],
+        val_records=records[16:],
+        quantize="nf4",
+        steps=8,
+        device="cpu",
+        dtype="float32",
+    )
+    adapter = result.output_directory
+    for ckpt in adapter, pocketlm.export_model(ckpt=adapter, out="merged"):
+        loss = pocketlm.evaluate_model(ckpt=ckpt, records=records[16:])["loss"]
+        assert loss == pytest.approx(result.best_validation_loss, rel=1e-4)
+
+
+def test_one_long_example_does_not_pad_a_row_of_short_ones_beyond_the_limit():
+    sequences = [[index] * (900 if index == 0 else 40) for index in range(200)]
+    examples = [
+        Example([TokenizedSequence.from_lists(s, [0] + [1] * (len(s) - 1))]) for s in sequences
+    ]
+    rows = split_into_rows(examples, 16384)
+    assert sum(map(len, rows)) == 200 and len(rows) < 6
+    for batch in map(pack_examples, rows):
+        assert batch.packing.unpack_index.numel() <= 16384 or batch.tokens.numel() <= 2048
+
+
+@pytest.mark.parametrize(("lengths", "is_packed"), [([100] * 8, True), ([400] + [3] * 40, False)])
+def test_cuda_attention_unpacks_a_row_only_if_that_takes_less_memory(
+    lengths, is_packed, monkeypatch
+):
+    sequences = [
+        TokenizedSequence.from_lists([i] * n, [0] + [1] * (n - 1)) for i, n in enumerate(lengths)
+    ]
+    mask, calls = pack_examples([Example(sequences)]).packing.build_mask(), []
+    monkeypatch.setattr(kernels, "attend_packed", lambda *_, **__: calls.append(1))
+    kernels.attend_cuda(*torch.randn(3, 1, 2, mask.shape[-1], 8), mask)
+    assert bool(calls) == is_packed

@@ -107,9 +107,9 @@ def test_a_clone_has_one_copy_of_each_script(name):
     assert getattr(modules[0], attribute) is getattr(modules[1], attribute)
 
 
-def test_the_root_contains_only_the_nine_scripts_and_conftest():
+def test_the_root_contains_only_the_scripts_and_conftest():
     assert len(ROOT_MODULES) == 9
-    assert {path.stem for path in ROOT.glob("*.py")} == {*ROOT_MODULES, "conftest"}
+    assert {path.stem for path in ROOT.glob("*.py")} == {*ROOT_MODULES, "minimal", "conftest"}
 
 
 def test_the_package_never_imports_transformers_peft_or_trl():

@@ -357,6 +357,19 @@ def test_format_2_resets_its_best_loss_if_its_text_is_now_learned_whole(
     assert (RESET_NOTICE in run_script("train", "--resume").stderr) == is_reset
 
 
+@pytest.mark.parametrize(("prompt_count", "is_reset"), [(40, False), (10, True)])
+def test_format_2_resets_its_best_loss_if_pairs_share_a_prompt(
+    run_script, run_with_signal, trained_runs, prompt_count, is_reset
+):
+    pairs = [
+        {"prompt": f"{n % prompt_count}?", "chosen": "Yes", "rejected": f"{n}"} for n in range(40)
+    ]
+    flags = ["--base", trained_runs["llama"], "--data", write_records("a.jsonl", pairs)]
+    run_with_signal("finetune_dpo", *flags, "--steps", 4, "--out", "run")
+    update_stored_run("run", version="2")
+    assert (RESET_NOTICE in run_script("finetune_dpo", "--resume").stderr) == is_reset
+
+
 def test_format_1_pretraining_takes_columns_and_resets_its_best_loss(run_script):
     copy_stored_runs(1)
     path = write_records("a.jsonl", [{"body": make_text(seed=seed)} for seed in range(9)])

@@ -42,7 +42,7 @@ from pocketlm.storage import (
     write_atomically,
     write_json,
 )
-from pocketlm.tokenization.bpe import train_bpe
+from pocketlm.tokenization.bpe import END_OF_TEXT, train_bpe
 from pocketlm.tokenization.tokenizer import (
     CHUNK_SIZE,
     Tokenizer,
@@ -144,8 +144,10 @@ class PretrainingData:
 
     def is_read_differently(self) -> bool:
         """Whether a run of format 2 trained on other tokens or windows."""
-        self.scan_corpus()
-        return self.statistics.is_too_short or self.training.columns.is_read_differently
+        pattern, segments = self.tokenizer.special_pattern, self.training.read_segments()
+        special_tokens = {token for segment in segments for token in pattern.findall(segment)}
+        is_changed = self.statistics.is_too_short or self.training.columns.is_read_differently
+        return is_changed or bool(special_tokens - {END_OF_TEXT})
 
     def read_chunks(self) -> Iterator[tuple[bool, str]]:
         """Yield (is_validation, text). Short documents are joined, to amortize each call."""
@@ -224,7 +226,7 @@ class PretrainingData:
         if len(training) < 3 or (self.validation.files and len(validation) < 2):
             corpus = self.training if len(training) < 3 else self.validation
             raise UserError(f"{corpus.files[0]} has too little text; give at least a sentence")
-        self.token_counts = len(training), len(validation)
+        self.tokenizer, self.token_counts = tokenizer, (len(training), len(validation))
         logger.info(f"{len(training):,} tokens to train on, {len(validation):,} to validate")
         if self.val_share and not len(validation):
             logger.warning("The text is too short for a validation split, so it is learned whole")

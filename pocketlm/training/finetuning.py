@@ -31,11 +31,8 @@ from pocketlm.modeling import Model
 from pocketlm.progress import logger
 from pocketlm.storage import hash_files
 from pocketlm.tokenization.chat_template import ChatTemplate
-from pocketlm.training.acceleration import (
-    CAPTURED_MEMORY_FRACTION,
-    can_capture_step,
-    get_max_batch_tokens,
-)
+from pocketlm.tokenization.tokenizer import Tokenizer
+from pocketlm.training import acceleration
 from pocketlm.training.config import FinetuneSettings, resolve_schedule
 from pocketlm.training.run import Run
 from pocketlm.training.state import is_unfinished_run
@@ -53,7 +50,7 @@ class FinetuningInputs:
     validation: list[Example]
     context: int
     is_read_differently: bool  # than by the version that stored format 2
-    is_preference: bool
+    is_small_dataset: bool  # whether there are so few examples that they can only be memorized
 
 
 def extend_context(checkpoint: Checkpoint, context: int) -> Checkpoint:
@@ -96,9 +93,13 @@ def load_dataset(
         hashes = compute_split_hashes([e.record for e in training if e.record], columns)
         training, validation = split_train_validation(training, hashes, settings.val_share)
     logger.info(f"{len(training):,} examples to train on, {len(validation):,} to validate")
-    return FinetuningInputs(
-        checkpoint, training, validation, context, columns.is_read_differently, is_preference
-    )
+    # Format 2 ignored an adapter's tokenizer_config.json or template without a tokenizer.json.
+    directory, names = checkpoint.source.directory, ["tokenizer_config.json", "chat_template.jinja"]
+    is_changed = any((directory / name).exists() for name in names)
+    is_changed &= not (directory / "tokenizer.json").exists()
+    is_changed |= columns.is_read_differently or template.has_opened_think_block
+    is_small = len(training) < MIN_EXAMPLES_TO_SPLIT and not is_preference
+    return FinetuningInputs(checkpoint, training, validation, context, is_changed, is_small)
 
 
 def describe_examples(settings_class: Any, arguments: Arguments) -> Iterator[dict[str, Any]]:
@@ -151,7 +152,7 @@ def resolve_settings(dataset: FinetuningInputs, run: Run[Settings]) -> Settings:
     steps_per_epoch = example_count / (batch_size * settings.grad_accum)
     steps = settings.steps
     if not (steps or settings.epochs or settings.minutes):
-        min_steps = 1 if dataset.is_preference else MIN_DEFAULT_STEPS  # DPO overfits after an epoch
+        min_steps = 1 if settings.script == "finetune_dpo" else MIN_DEFAULT_STEPS  # it overfits
         steps = max(math.ceil(settings.default_epochs * steps_per_epoch), min_steps)
     eval_every = settings.eval_every or min(max(math.ceil(steps_per_epoch), 20), 200)
     settings = replace(
@@ -161,11 +162,6 @@ def resolve_settings(dataset: FinetuningInputs, run: Run[Settings]) -> Settings:
         settings = replace(settings, base=dataset.checkpoint.source.name)
     can_overfit = bool(dataset.validation) and not run.settings.eval_every
     return resolve_schedule(settings, example_count, can_overfit)
-
-
-def is_small_dataset(dataset: FinetuningInputs) -> bool:
-    """Whether there are so few examples that they can only be memorized."""
-    return len(dataset.training) < MIN_EXAMPLES_TO_SPLIT and not dataset.is_preference
 
 
 def load_trainable_model(
@@ -187,7 +183,7 @@ def split_into_micro_batches(
 
 
 def get_max_row_length(model: Model, device_config: DeviceConfig, fraction: float = 1) -> int:
-    max_tokens = int(fraction * get_max_batch_tokens(model, device_config))
+    max_tokens = int(fraction * acceleration.get_max_batch_tokens(model, device_config))
     return min(MAX_ROW_LENGTH[device_config.device.type], max_tokens)
 
 
@@ -197,8 +193,8 @@ def start_run(
     model: Model,
     dataset: FinetuningInputs,
     collate: Callable[..., Batch] = pack_examples,
-) -> tuple[Callable[[int], list[Batch]], list[Batch], list[int]]:
-    """Return what `train` needs of the data: `get_batches`, the validation batches and a prompt."""
+) -> tuple[Tokenizer, Callable[[int], list[Batch]], list[Batch], list[int]]:
+    """Return `train`'s tokenizer, `get_batches`, validation batches and preview prompt."""
     training, name = dataset.training, settings.script.removeprefix("finetune_")
     run.start(settings, name, suggest_sample_flags(training), is_pretrained=True)
     validation = dataset.validation or training[:MAX_VALIDATION_EXAMPLES]
@@ -212,11 +208,13 @@ def start_run(
         return [collate(row, use_buckets) for row in rows]
 
     # Buckets add up to a quarter of padding, which only a CUDA graph amortizes.
-    if use_buckets := can_capture_step(model, run, get_batches(0)):
-        max_row_length = get_max_row_length(model, run.device_config, CAPTURED_MEMORY_FRACTION)
+    if use_buckets := acceleration.can_capture_step(model, run, get_batches(0)):
+        fraction = acceleration.CAPTURED_MEMORY_FRACTION
+        max_row_length = get_max_row_length(model, run.device_config, fraction)
     validation_rows = split_into_micro_batches(validation, settings.batch_size, max_row_length)
     validation_batches = [collate(row) for row in distributed.shard_by_rank(validation_rows)]
-    return get_batches, validation_batches, validation[0].sequences[0].get_prompt()
+    prompt = validation[0].sequences[0].get_prompt()
+    return dataset.checkpoint.tokenizer, get_batches, validation_batches, prompt
 
 
 def suggest_sample_flags(examples: list[Example]) -> tuple[str, ...]:

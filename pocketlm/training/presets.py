@@ -84,7 +84,7 @@ MEMORIZATION: dict[str, Any] = dict(
 # For a text of s megabytes, where s < 1, each of these settings is multiplied by s ** exponent.
 SMALL_TEXT_EXPONENTS = dict(
     context=0.15, batch_size=0.3, tokens_per_step=0.45, steps=0.35, warmup=0.35, eval_every=0.75,
-    lr=0.2, embedding_lr_scale=0.2, weight_decay=-0.05,
+    lr=0.2, embedding_lr_scale=0.2, weight_decay=-0.2,
 )
 # fmt: on
 CONFIG_KEYS = {field.name for _, config in MODELS.values() for field in fields(config)}
