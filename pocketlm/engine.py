@@ -26,8 +26,8 @@ from pocketlm.modeling.quantization import GroupedInt8Linear, Int8Linear
 from pocketlm.tokenization.tokenizer import Tokenizer
 
 MIN_PREFIX_LENGTH = 8  # tokens; a shorter common prefix does not amortize its own forward pass
-DRAFT_LENGTHS = {3: 5, 2: 3, 1: 1}  # by the length of the n-gram that matched, longest first
-MIN_HIT_RATE = 0.35  # below this, the longer forward passes cost more than the drafts save
+DRAFT_LENGTHS = {3: 5, 2: 3}  # by the length of the n-gram that matched, longest first
+MIN_HIT_RATE = 0.3  # below this, the longer forward passes cost more than the drafts save
 
 
 class PromptLookup:
@@ -36,7 +36,7 @@ class PromptLookup:
     def __init__(self) -> None:
         self.next_indices: dict[tuple[int, ...], int] = {}  # n-gram -> the index that followed it
         self.indexed_length = 1
-        self.hit_rates = {n: 0.15 * n for n in DRAFT_LENGTHS}  # of a draft's first token
+        self.hit_rates = dict.fromkeys(DRAFT_LENGTHS, 0.4)  # of a draft's first token
         self.last_guess: tuple[int, int, int] | None = None  # n, index and token
 
     def propose_draft(self, sequence: list[int]) -> list[int]:
