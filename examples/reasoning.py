@@ -144,7 +144,7 @@ def print_result(label: str, model: pocketlm.LanguageModel) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Teach a model to add, column by column.")
     parser.add_argument("--out", type=Path, default="runs/reasoning", help="run directory")
-    parser.add_argument("--steps", type=int, default=300, help="optimizer steps")
+    parser.add_argument("--steps", type=int, default=200, help="optimizer steps")
     parser.add_argument("--seed", type=int, default=0, help="of the weights and the problems")
     arguments = parser.parse_args(argv)
     if arguments.steps < 1:
