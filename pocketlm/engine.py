@@ -22,7 +22,7 @@ from pocketlm.generation_config import GenerationConfig
 from pocketlm.modeling import Model
 from pocketlm.modeling.cuda_graphs import CUDAGraphFunction
 from pocketlm.modeling.kernels import disable_onednn, has_hooks, run_eagerly, supports_graph_capture
-from pocketlm.modeling.quantization import GroupedInt8Linear, Int8Linear
+from pocketlm.modeling.quantization import GroupedInt8Linear, Int8Linear, is_compilable
 from pocketlm.tokenization.tokenizer import Tokenizer
 
 MIN_PREFIX_LENGTH = 8  # tokens; a shorter common prefix does not amortize its own forward pass
@@ -105,7 +105,8 @@ class InferenceEngine:
             is_cuda = self.device.type == "cuda"
             options = {"coordinate_descent_tuning": is_cuda, "size_asserts": False}
             for module in *self.model.get_blocks(), self.model.lm_head:  # blocks share one graph
-                module.compile(options=options)
+                if is_compilable(module):
+                    module.compile(options=options)
 
     def set_seed(self, seed: int | None) -> None:
         self.generator.manual_seed(secrets.randbits(32) if seed is None else seed)

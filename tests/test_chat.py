@@ -5,7 +5,14 @@ import pytest
 
 import sample
 from chat_helpers import SPECIAL_TOKENS, create_chat_tokenizers
-from helpers import EDGE_CASE_TEXTS, SMOLLM_INSTRUCT, make_text, require_pretrained, write_records
+from helpers import (
+    EDGE_CASE_TEXTS,
+    ROOT,
+    SMOLLM_INSTRUCT,
+    make_text,
+    require_pretrained,
+    write_records,
+)
 from pocketlm.checkpoint.hub import locate_model
 from pocketlm.data.columns import Columns
 from pocketlm.data.records import load_records
@@ -116,12 +123,9 @@ def test_a_template_is_sandboxed():
 def test_a_chat_includes_earlier_turns_and_reuses_their_kv_cache(run_script, monkeypatch):
     uncached_lengths = []
 
-    def prefill(model, cache, sequences, original=sample.prefill):
-        def record_length(module, inputs):
-            uncached_lengths.append(inputs[0].shape[1])
-
-        with model.register_forward_pre_hook(record_length):
-            return original(model, cache, sequences)
+    def prefill(model, cache, tokens, positions, original=sample.prefill):
+        uncached_lengths.append(tokens.shape[1])
+        return original(model, cache, tokens, positions)
 
     monkeypatch.setattr(sample, "prefill", prefill)
     flags = ["--ckpt", require_pretrained(SMOLLM_INSTRUCT), "--chat", "--temperature", 0]
@@ -136,8 +140,8 @@ def test_a_long_chat_drops_old_turns_but_not_the_system_prompt(
 ):
     prompts = []
 
-    def print_samples(engine, batch, *_):
-        prompts.append(engine.tokenizer.decode(batch[0]))
+    def print_samples(engine, prompt, *_):
+        prompts.append(engine.tokenizer.decode(prompt))
         return "ok"
 
     monkeypatch.setattr(sample, "print_samples", print_samples)
@@ -230,6 +234,27 @@ def test_reasoning_is_trained_in_exactly_one_block(name, is_inline):
     assert tokenizer.decode(tokens).count("<think>") == 1
     trained = decode_trained_tokens(template, tokens[:-1], loss_mask[:-1])
     assert parse_response(trained, thinking=True) == separate
+
+
+THINKING_TEMPLATE = (  # its prompt has an empty think block unless `open_thinking` is set
+    "{% for m in messages %}{{ m.role + ':' }}{% if m.role == 'assistant' %}"
+    "{{ '<think>\\n' + (m.reasoning_content or '') + '\\n</think>\\n\\n' }}{% endif %}"
+    "{{ m.content + eos_token }}{% endfor %}{% if add_generation_prompt %}"
+    "{{ 'assistant:<think>\\n' + ('' if open_thinking else '\\n</think>\\n\\n') }}{% endif %}"
+)
+
+
+def test_a_template_with_its_own_thinking_variable_trains_one_think_block():
+    tokenizer, reference = create_chat_tokenizers("qwen3")
+    tokenizer.config["chat_template"] = reference.chat_template = THINKING_TEMPLATE
+    record = json.loads((ROOT / "tests/cases/reasoning_conversation.jsonl").read_bytes())
+    template, messages = ChatTemplate(tokenizer), record["conversations"]
+    [(tokens, _)] = tokenize_record(template, record)
+    assert tokens == apply_template(reference, messages) and template.has_opened_think_block
+    for thinking in False, True:
+        options = {"add_generation_prompt": True, "open_thinking": thinking}
+        expected = apply_template(reference, messages[:1], **options)
+        assert template.encode_prompt(messages[:1], thinking=thinking) == expected
 
 
 def test_qwen3_keeps_the_reasoning_of_a_tool_call():

@@ -104,6 +104,25 @@ def test_low_precision_loading_centers_the_embedding_of_a_gpt(trained_runs, keyw
     assert model.wte.weight.float().mean(0).norm() < 0.05 * original_mean.norm()
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_the_repetition_penalty_on_gpt2_equals_transformers(dtype, quantize):
+    """Its logits are far below zero, so a penalty acts differently on centered logits."""
+    transformers = pytest.importorskip("transformers")
+    reference = load_reference_model(name := require_pretrained("distilbert/distilgpt2"))
+    model = pocketlm.load_model(name, device="cpu", dtype=dtype, quantize=quantize)
+    options = dict(temperature=0, repetition_penalty=1.3, max_new_tokens=8)
+    [completion] = model.complete("one two one two one two one", **options)
+    tokens = torch.tensor([completion.prompt_token_ids + completion.token_ids])
+    logits = reference(tokens).logits
+    penalize = transformers.RepetitionPenaltyLogitsProcessor(1.3)
+    for index in range(len(completion.prompt_token_ids), tokens.shape[1]):
+        scores = penalize(tokens[:, :index], logits[:, index - 1])[0]
+        assert scores.max() - scores[tokens[0, index]] < 0.5  # the argmax, up to rounding
+    assert (model.module(tokens) - logits).abs().mean() < 0.05 * logits.abs().mean()
+
+
 def test_centering_keeps_the_probabilities_of_a_gpt(trained_runs):
     original_model, tokenizer = load_checkpoint(trained_runs["gpt"])
     centered_model, _ = load_checkpoint(

@@ -83,7 +83,12 @@ EDITS = {  # (file, old text, new text)
 def run_in_edited_tree(edits, function, **arguments):
     """Call `function` in a new process that imports the edited copy, and return its stderr."""
     tree = Path("tree").absolute()
-    shutil.copytree(ROOT / "pocketlm", tree / "pocketlm", ignore=shutil.ignore_patterns("*.pyc"))
+    shutil.copytree(
+        ROOT / "pocketlm",
+        tree / "pocketlm",
+        ignore=shutil.ignore_patterns("*.pyc"),
+        dirs_exist_ok=True,
+    )
     for path in ROOT.glob("*.py"):
         shutil.copy(path, tree)
     for name, old, new in edits:
@@ -204,6 +209,39 @@ def test_an_edit_takes_effect_persists_and_is_never_saved_as_stock(
     assert "edited llama.py" in message and not Path("model.gguf").exists()
     message = run_expecting_error("train", "--resume", "float32", "--steps", 20)
     assert "edited llama.py" in message or "logit_cap" in message
+
+
+def check_third_model(text_file):
+    keywords = SETTINGS | {"data": text_file, "model": "mine", "dtype": "float32"}
+    pocketlm.train_model(**keywords, out="run")
+    train_with_interruption(**keywords, out="resumed")
+    assert_same_tensors("run/model.safetensors", "resumed/model.safetensors")
+    for dtype in DTYPES:
+        check_inference("run", dtype, text_file)
+    assert pocketlm.load_model("run", quantize="int8").generate("The", max_new_tokens=3)
+    keywords = {"data": write_records("a.jsonl", make_addition_records(4)), "dtype": "float32"}
+    lora = pocketlm.finetune_model(base="run", steps=3, out="lora", **keywords)
+    for directory in "lora", pocketlm.export_model(ckpt="lora", out="merged"):
+        loss = pocketlm.evaluate_model(ckpt=directory, **keywords)["loss"]
+        assert loss == pytest.approx(lora.best_validation_loss, rel=1e-4)
+        assert type(pocketlm.load_model(directory).module).__module__ == "pocketlm.mine"
+
+
+def test_a_third_model_needs_only_its_registration(architecture, text_file, run_expecting_error):
+    name = {"gpt": "GPT", "llama": "Llama"}[architecture]
+    Path("tree/pocketlm").mkdir(parents=True)
+    shutil.copy(ROOT / f"{architecture}.py", "tree/pocketlm/mine.py")
+    registration = f'MODELS["mine"] = mine.{name}, mine.{name}Config\n\n# For type checking'
+    edits = [
+        (
+            "pocketlm/modeling/__init__.py",
+            "from pocketlm.gpt",
+            "from pocketlm import mine\nfrom pocketlm.gpt",
+        ),
+        ("pocketlm/modeling/__init__.py", "# For type checking", registration),
+    ]
+    assert "edited" not in run_in_edited_tree(edits, check_third_model, text_file=text_file)
+    assert "needs the model mine" in run_expecting_error("sample", "--ckpt", "lora")
 
 
 def train_and_reopen(text_file, stock_run):

@@ -13,19 +13,25 @@ from safetensors.torch import load_file
 
 import export
 import pocketlm
-from helpers import CPU_FLOAT32, assert_same_tensors, load_checkpoint
+from helpers import (
+    CPU_FLOAT32,
+    assert_same_tensors,
+    load_checkpoint,
+    make_addition_records,
+    read_metric,
+    write_records,
+)
 from pocketlm.checkpoint.adapter import Adapter, round_stochastically, save_adapter
 from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.device import DeviceConfig
-from pocketlm.storage import FileBusyError, read_json, write_json
+from pocketlm.storage import FileBusyError, read_json, read_tensors, write_json, write_tensors
 from pocketlm.tokenization.chat_template import PLAIN_TEMPLATE
-from reference_models import edit_json, load_reference_model
+from reference_models import edit_json, load_reference_model, save_reference_model
 
 LAYER = "layers.0.mlp.up_proj"
-CHAT_TEMPLATE = (
-    "{% if messages[0].role != 'system' %}<system>Be brief.{{ eos_token }}{% endif %}"
-    "{% for m in messages %}<{{ m.role }}>{{ m.content + eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
+CHATML_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}<|endoftext|>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
 )
 
 
@@ -105,27 +111,104 @@ def test_the_generation_config_and_special_token_ids_are_kept(small_update, name
     assert reference.generation_config.to_dict().items() >= generation_config.items()
 
 
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        (CHAT_TEMPLATE, 'SYSTEM """Be brief."""'),
-        (PLAIN_TEMPLATE, 'Instruction: {{ .Prompt }}\nOutput:"""'),
-    ],
-    ids=["default system prompt", "plain"],
-)
-def test_the_ollama_modelfile_restores_the_prompt(run_script, trained_runs, template, expected):
-    pytest.importorskip("gguf")
-    Path(shutil.copytree(trained_runs["llama"], "model"), "chat_template.jinja").write_text(
-        template
-    )
-    result = run_script("export", "--ckpt", "model", "--out", "chat.gguf")
-    modelfile = Path("chat.Modelfile").read_text()
-    assert modelfile.startswith("FROM ./chat.gguf\n") and modelfile.endswith(expected + "\n")
-    assert "ollama create my-model -f chat.Modelfile" in result.stderr
+def read_gguf_field(path, key):
+    return pytest.importorskip("gguf").GGUFReader(path).fields[key].contents()
 
+
+@pytest.fixture
+def chat_base(tmp_path):
+    """A model whose EOS token is </s>, but whose template ends an answer with another token."""
+    save_reference_model("qwen2", directory := tmp_path / "base")
+    write_json(directory / "tokenizer_config.json", {"chat_template": CHATML_TEMPLATE})
+    return directory
+
+
+@pytest.mark.parametrize("keeps_template", [False, True])
+def test_sampling_and_every_export_use_one_template(chat_base, run_script, keeps_template):
+    if keeps_template:  # as the notice advises
+        edit_json(chat_base / "tokenizer_config.json", eos_token="<|endoftext|>")
+    data = write_records("a.jsonl", make_addition_records(2))
+    for command in [
+        ("sample", "--ckpt", "base", "--instruction", "Hi", "--max-new-tokens", 1),
+        ("finetune_lora", "--base", "base", "--data", data, "--steps", 1, "--out", "lora"),
+        ("export", "--ckpt", "base", "--out", "copy"),
+        ("export", "--ckpt", "base", "--out", "a.gguf"),
+    ]:
+        assert run_script(*command).stderr.count("plain template") == (not keeps_template)
+    templates = {
+        read_json(Path(d, "tokenizer_config.json"))["chat_template"] for d in ("lora", "copy")
+    }
+    templates.add(read_gguf_field("a.gguf", "tokenizer.chat_template"))
+    assert templates == {CHATML_TEMPLATE if keeps_template else PLAIN_TEMPLATE}
+
+
+@pytest.mark.parametrize("has_tokenizer_json", [True, False])
+def test_every_export_has_the_template_and_eos_token_of_an_adapter(chat_base, has_tokenizer_json):
+    (chat_base / "chat_template.jinja").write_text("the base's")
+    base, directory = open_checkpoint("base"), Path("adapter")
+    directory.mkdir()
+    adapter = Adapter(1, 1, {LAYER: (torch.zeros(1, 64), torch.zeros(96, 1))})
+    save_adapter(directory, adapter, 0.0, base.config, base.base)
+    config = {"chat_template": CHATML_TEMPLATE, "eos_token": "<|endoftext|>"}
+    write_json(directory / "tokenizer_config.json", config)
+    if has_tokenizer_json:
+        shutil.copy(chat_base / "tokenizer.json", directory)
+
+    tokenizer = open_checkpoint("adapter").tokenizer
+    assert tokenizer.config == config and tokenizer.stop_token_ids == {1, 2}
+    reference = load_reference_model(pocketlm.export_model(ckpt="adapter", out="merged"))
+    assert reference.config.eos_token_id == reference.generation_config.eos_token_id == [1, 2]
+    assert read_json(Path("merged/tokenizer_config.json")).items() >= config.items()
+    pocketlm.export_model(ckpt="adapter", out="a.gguf")
+    stop_ids = [read_gguf_field("a.gguf", f"tokenizer.ggml.{k}_token_id") for k in ("eos", "eot")]
+    assert stop_ids == [2, 1]
+
+
+def test_an_eos_token_that_the_vocabulary_lacks_is_named(chat_base, run_expecting_error):
+    edit_json(chat_base / "tokenizer_config.json", eos_token="<|im_end|>")
+    assert "'<|im_end|>' is not a special token" in run_expecting_error("sample", "--ckpt", "base")
+
+
+def test_a_qlora_adapter_gives_the_validated_model(trained_runs, architecture, recwarn):
+    peft = pytest.importorskip("peft")
+    options = dict(data=write_records("a.jsonl", make_addition_records(4)), dtype="float32")
+    target = "c_fc" if architecture == "gpt" else "up_proj"  # the other layers are rounded too
+    result = pocketlm.finetune_model(
+        base=trained_runs[architecture],
+        quantize="nf4",
+        targets=target,
+        steps=3,
+        out="lora",
+        **options,
+    )
+    expected = pytest.approx(result.best_validation_loss, rel=1e-5)
+    for directory in "lora", pocketlm.export_model(ckpt="lora", out="merged"):
+        assert pocketlm.evaluate_model(ckpt=directory, **options)["loss"] == expected
+    for method in "lora", "sft":
+        pocketlm.finetune_model(method, base="lora", steps=1, out=f"next-{method}", **options)
+        assert read_metric(f"next-{method}", "val_loss")[0] == expected
+    assert open_checkpoint("next-lora").adapter.quantization == "nf4"
+
+    recwarn.clear()
+    peft.AutoPeftModelForCausalLM.from_pretrained("lora")
+    assert not [warning for warning in recwarn if "peft" in warning.filename]
+    path = Path("lora/adapter_model.safetensors")
+    write_tensors(path, dict(read_tensors(path)))  # format 2 recorded no quantization
+    assert pocketlm.evaluate_model(ckpt="lora", **options)["loss"] != expected
+
+
+def test_an_existing_modelfile_is_kept(run_script, chat_base):
+    pytest.importorskip("gguf")
+    result = run_script("export", "--ckpt", "base", "--out", "chat.gguf")
+    assert "ollama create my-model -f chat.Modelfile" in result.stderr
     Path("mine.Modelfile").write_text("mine")
-    run_script("export", "--ckpt", "model", "--out", "mine.gguf")
+    run_script("export", "--ckpt", "base", "--out", "mine.gguf")
     assert Path("mine.Modelfile").read_text() == "mine"
+
+
+@pytest.mark.parametrize("flag", ["--seed=1", "--encoding=gbk"])
+def test_export_rejects_flags_that_it_would_ignore(run_expecting_error, flag):
+    assert "unrecognized" in run_expecting_error("export", "--out", "a", flag)
 
 
 @pytest.fixture(params=["new", "empty", "model.gguf"])

@@ -1,62 +1,93 @@
-"""Exported files, run by real llama.cpp."""
+"""Exported files, run by real llama.cpp and Ollama."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
+import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import torch
 
+from chat_helpers import SPECIAL_TOKENS, create_chat_tokenizers
 from helpers import (
     EDGE_CASE_TEXTS,
     SMOLLM_INSTRUCT,
     load_checkpoint,
+    make_small_model,
     require_pretrained,
     write_records,
 )
-from pocketlm.tokenization.chat_template import ChatTemplate
+from pocketlm.checkpoint.model import save_model
+from pocketlm.tokenization.chat_template import PLAIN_TEMPLATE, ChatTemplate
 from pocketlm.tokenization.messages import make_user_message
 from reference_models import FAMILIES, edit_json, save_reference_model, save_with_distinct_head
+
+
+def find_free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def run_server(command, port, readiness_path, environment=None):
+    """Start a server on the loopback interface, and yield a function that posts JSON to it."""
+    pytest.importorskip("gguf")
+    if not shutil.which(command[0]):
+        pytest.skip(f"needs {command[0]} on the PATH")
+
+    def post_json(path, **content):
+        body = json.dumps(content).encode() if content else None
+        request = Request(f"http://127.0.0.1:{port}/{path}", body)
+        return json.load(build_opener(ProxyHandler({})).open(request, timeout=120))
+
+    with tempfile.TemporaryFile() as log:
+        with subprocess.Popen(command, stdout=log, stderr=log, env=environment) as server:
+            try:
+                for _ in range(600):
+                    assert server.poll() is None, (log.seek(0), log.read())
+                    with suppress(OSError):
+                        post_json(readiness_path)
+                        break
+                    time.sleep(0.05)
+                yield post_json
+            finally:
+                server.terminate()  # Ollama then stops its own subprocesses
 
 
 @pytest.fixture
 def serve_model(run_script):
     pytest.importorskip("gguf")
-    if not shutil.which("llama-server"):
-        pytest.skip("needs llama.cpp's llama-server on the PATH")
 
-    @contextmanager
     def serve_model(directory, *flags):
         run_script("export", "--ckpt", directory, "--out", "model.gguf", *flags)
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
-
-        def post_json(path, **content):
-            request = Request(f"http://127.0.0.1:{port}/{path}", json.dumps(content).encode())
-            return json.load(build_opener(ProxyHandler({})).open(request, timeout=60))
-
-        command = ["llama-server", "-m", "model.gguf", "--host", "127.0.0.1", "--port", str(port)]
-        with (
-            open("server.log", "w") as log,
-            subprocess.Popen([*command, "-c", "256"], stderr=log) as server,
-        ):
-            try:
-                for _ in range(600):
-                    assert server.poll() is None, "llama-server failed; see server.log"
-                    with suppress(OSError):
-                        post_json("tokenize", content="ready?")
-                        break
-                    time.sleep(0.05)
-                yield post_json
-            finally:
-                server.kill()
+        command, port = ["llama-server", "-m", "model.gguf", "-c", "256"], find_free_port()
+        return run_server([*command, "--host", "127.0.0.1", "--port", str(port)], port, "health")
 
     return serve_model
+
+
+@pytest.fixture(scope="module")
+def serve_with_ollama(run_script, tmp_path_factory):
+    home, port = tmp_path_factory.mktemp("ollama"), find_free_port()
+    environment = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_MODELS": f"{home}/models"}
+    environment |= {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    environment["HTTPS_PROXY"] = f"http://127.0.0.1:{port}"  # so no request leaves the machine
+
+    def serve_with_ollama(directory):
+        run_script("export", "--ckpt", directory, "--out", "my model.gguf")
+        command = ["ollama", "create", "my-model", "-f", "my model.Modelfile"]
+        subprocess.run(command, env=environment, check=True, capture_output=True)
+        return partial(post_json, "api/chat", model="my-model", stream=False, keep_alive=0)
+
+    with run_server(["ollama", "serve"], port, "api/version", environment) as post_json:
+        yield serve_with_ollama
 
 
 def assert_same_text(post_json, directory, text, texts=EDGE_CASE_TEXTS, tolerance=0.01):
@@ -130,6 +161,39 @@ def test_a_tuned_chat_model_keeps_its_template_and_stops(serve_model, run_script
     assert response["usage"]["prompt_tokens"] == len(prompt)
     assert response["choices"][0]["message"]["content"] == "I am Pocket."
     assert response["choices"][0]["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize("name", [*SPECIAL_TOKENS, "plain"])
+def test_ollama_renders_a_chat_as_transformers_does(serve_with_ollama, tmp_path, name):
+    tokenizer, reference = create_chat_tokenizers("qwen2_5" if name == "plain" else name)
+    if name == "plain":
+        tokenizer.config["chat_template"] = reference.chat_template = PLAIN_TEMPLATE
+    (directory := tmp_path / "model").mkdir()
+    save_model(directory, make_small_model("llama", tokenizer.vocab_size, 512), tokenizer)
+    chat = serve_with_ollama(directory)
+    system, answer = (
+        {"role": "system", "content": "Be brief."},
+        {"role": "assistant", "content": "Hello"},
+    )
+    turns = [make_user_message("Hi"), answer, make_user_message('"Bye" {{ 再见')]
+    for messages in turns[:1], turns, [system, *turns, answer, turns[0]]:
+        options = {"add_generation_prompt": True, "enable_thinking": False, "tokenize": False}
+        expected = reference.apply_chat_template(messages, **options).removesuffix("<think>\n")
+        response = chat(messages=messages, _debug_render_only=True)
+        assert response["_debug_info"]["rendered_template"] == expected
+
+
+def test_ollama_answers_and_stops_in_a_second_turn(serve_with_ollama, run_script, trained_runs):
+    turns = [make_user_message("cat"), {"role": "assistant", "content": "The dog."}]
+    turns += [make_user_message("fox"), {"role": "assistant", "content": "The bird."}]
+    flags = ["--data", write_records("a.jsonl", [{"messages": turns}]), "--context", 128]
+    run_script("finetune_sft", "--base", trained_runs["llama"], *flags, "--out", "sft")
+    chat = partial(serve_with_ollama("sft"), options={"temperature": 0, "repeat_penalty": 1})
+    first_answer = chat(messages=turns[:1])["message"]
+    response = chat(messages=[turns[0], first_answer, turns[2]])
+    prompt = ChatTemplate(load_checkpoint("sft")[1]).encode_prompt(turns[:3])
+    assert response["prompt_eval_count"] == len(prompt) and response["done_reason"] == "stop"
+    assert [first_answer["content"], response["message"]["content"]] == [" The dog.", " The bird."]
 
 
 def test_a_head_that_differs_from_the_embedding(serve_model, trained_runs, architecture):

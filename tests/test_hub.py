@@ -142,7 +142,7 @@ def test_a_model_is_downloaded_once_and_then_needs_no_request(hub, caplog, monke
     assert_same_weights(NAME, "published")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_same_weights(NAME, "published")
-    assert not hub.requests and "incomplete" not in caplog.text
+    assert not hub.requests and "cached files" not in caplog.text
 
 
 def test_a_sharded_model(hub, tmp_path):
@@ -192,7 +192,8 @@ def test_a_model_that_another_program_cached_works_offline(hub, run_script, monk
     download_to_cache("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.requests.clear()
-    assert "Using the cached files" in run_script(*SAMPLE_COMMAND).stderr
+    stderr = run_script(*SAMPLE_COMMAND).stderr
+    assert "Using the cached files" in stderr and "chat_template.jinja" in stderr
     assert not hub.requests
 
 
@@ -211,26 +212,23 @@ def test_an_adapter_selects_the_revision_of_its_base(hub, trained_runs, run_expe
     assert_same_weights("adapter", "published")
     assert_same_weights(NAME, trained_runs["gpt"])
     edit_json(peft_config, revision="v2")
-    assert "requested revision" in run_expecting_error("sample", "--ckpt", "adapter")
+    assert "RevisionNotFoundError" in run_expecting_error("sample", "--ckpt", "adapter")
 
 
 @pytest.mark.parametrize(
     ("fault", "token", "expected"),
     [
-        (dict(status=404, code="RepoNotFound"), "hf_valid", "check the spelling"),
-        (dict(status=401), None, "check the spelling"),
-        (dict(status=401), "hf_expired", "invalid or expired"),
-        (dict(status=401, code="GatedRepo", path="resolve"), None, "accept its terms"),
-        (dict(status=403, code="GatedRepo", path="resolve"), "hf_valid", "accept its terms"),
-        (dict(status=407), None, "the proxy needs a password"),
-        (dict(status=429), None, "rate-limited"),
-        (dict(status=429, path="model.safetensors"), None, "rate-limited"),
-        (dict(status=503), None, "HTTP 503"),
-        (dict(status=200, body=b"<html>Log in</html>"), None, "check HF_ENDPOINT"),
-        (dict(status=200, body=b"<html>Log in</html>", path="resolve"), None, "check HF_ENDPOINT"),
+        (dict(status=404, code="RepoNotFound"), "hf_valid", "Repository Not Found"),
+        (dict(status=401), "hf_expired", "401"),
+        (dict(status=403, code="GatedRepo", path="resolve"), "hf_valid", "gated repo"),
+        (dict(status=429), None, "429"),
+        (dict(status=429, path="model.safetensors"), None, "429"),
+        (dict(status=503), None, "503"),
+        (dict(status=200, body=b"<html>Log in</html>"), None, "JSONDecodeError"),
+        (dict(status=200, body=b"<html>Log in</html>", path="resolve"), None, "HF_ENDPOINT"),
     ],
 )
-def test_each_http_error_has_its_own_message(
+def test_an_http_error_is_quoted_in_one_line(
     hub, run_script, run_expecting_error, monkeypatch, fault, token, expected
 ):
     if token:
@@ -244,7 +242,7 @@ def test_each_http_error_has_its_own_message(
 @pytest.mark.parametrize("file_name", ["tokenizer.json", "model.safetensors"])
 def test_a_truncated_download_is_reported_and_can_be_retried(hub, run_expecting_error, file_name):
     hub.truncated_file = file_name
-    assert "the connection was interrupted" in run_expecting_error(*SAMPLE_COMMAND)
+    assert "RemoteProtocolError" in run_expecting_error(*SAMPLE_COMMAND)
     hub.truncated_file = None
     assert_same_weights(NAME, "published")
 
@@ -253,24 +251,24 @@ def test_a_proxy_that_refuses_the_connection(
     hub, run_expecting_error, monkeypatch, set_endpoint, closed_port_address
 ):
     set_endpoint(f"https://{closed_port_address}")
-    for proxy in hub.url, f"http://{closed_port_address}":
+    for proxy, expected in (hub.url, "ProxyError"), (f"http://{closed_port_address}", "refused"):
         monkeypatch.setenv("HTTPS_PROXY", proxy)
         huggingface_hub.close_session()
-        assert "the proxy refuses" in run_expecting_error(*SAMPLE_COMMAND)
+        assert expected in run_expecting_error(*SAMPLE_COMMAND)
 
 
 @pytest.mark.parametrize("scheme", ["socks5", "socks"])
 def test_a_socks_proxy(hub, run_expecting_error, monkeypatch, closed_port_address, scheme):
     monkeypatch.setitem(sys.modules, "socksio", None)
     monkeypatch.setenv("ALL_PROXY", f"{scheme}://{closed_port_address}")
-    assert "pip install socksio" in run_expecting_error(*SAMPLE_COMMAND)
+    assert "socks" in run_expecting_error(*SAMPLE_COMMAND)
 
 
 def test_no_network(hub, run_expecting_error, monkeypatch, set_endpoint, closed_port_address):
     set_endpoint(f"http://{closed_port_address}")
-    assert "cannot be reached" in run_expecting_error(*SAMPLE_COMMAND)
+    assert "ConnectError" in run_expecting_error(*SAMPLE_COMMAND)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert "cannot be reached while HF_HUB_OFFLINE" in run_expecting_error(*SAMPLE_COMMAND)
+    assert "HF_HUB_OFFLINE" in run_expecting_error(*SAMPLE_COMMAND)
 
 
 def test_a_run_named_without_its_directory_is_suggested(hub, run_expecting_error):
@@ -278,7 +276,7 @@ def test_a_run_named_without_its_directory_is_suggested(hub, run_expecting_error
     assert "write runs/mine" in run_expecting_error("sample", "--ckpt", "mine")
 
 
-@pytest.mark.parametrize("name", ["./model", "runs/model", "published/model", "a/b/c"])
+@pytest.mark.parametrize("name", ["./model", "runs/model", "published/model", "a/b/c", "a--b"])
 def test_a_missing_local_path_causes_no_request(hub, run_expecting_error, name):
     assert "there is no directory" in run_expecting_error("sample", "--ckpt", name)
     assert not hub.requests
@@ -288,4 +286,4 @@ def test_a_process_prints_one_line_for_a_mistyped_name(hub):
     environment = {"HF_ENDPOINT": hub.url, "HF_HOME": "empty", "HF_HUB_OFFLINE": "0"}
     result = run_process("sample", "--ckpt", "someone/gtp2", env=environment)
     assert result.returncode == 1 and result.stderr.count("\n") == 1, result.stderr
-    assert "spelling" in result.stderr
+    assert "check the name" in result.stderr

@@ -14,8 +14,8 @@ from helpers import CPU_FLOAT32, ROOT, create_settings, load_checkpoint, make_sm
 from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.checkpoint.model import load_for_inference, save_model
 from pocketlm.device import DeviceConfig
+from pocketlm.llama import eager_rms_norm
 from pocketlm.modeling import count_parameters, kernels, quantization
-from pocketlm.modeling.fusion import quantize_group
 from pocketlm.training.presets import init_model
 
 TOKENS = torch.randint(64, (3, 12), generator=torch.Generator().manual_seed(0))
@@ -195,44 +195,45 @@ def test_nf4_backpropagates_to_its_inputs():
     assert_close(*(torch.autograd.grad(output.square().sum(), inputs) for output in outputs))
 
 
-@torch.no_grad()
-@pytest.mark.parametrize("input_gains", [None, torch.linspace(1, 9, 64)], ids=["plain", "gains"])
-def test_packed_int8_linear_equals_int8_linear(input_gains, monkeypatch):
-    torch.manual_seed(0)
-    weight, bias, inputs = torch.randn(70, 64), torch.randn(70), torch.randn(1, 1, 64)
-    layer = quantization.PackedInt8Linear(weight, bias, input_gains)
-    assert torch.equal(layer.weight, quantization.Int8Linear(weight, bias, input_gains).weight)
-    expected = F.linear(inputs, layer.weight, bias)
-    assert_close(layer(inputs), expected)
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    assert_close(layer(inputs), expected, atol=1e-4, rtol=0)
-    assert_close(layer.bfloat16()(inputs), expected, atol=0.2, rtol=0.05)  # the codes are intact
+@pytest.mark.parametrize("class_name", ["Float16Linear", "Int8Linear", "GroupedInt8Linear"])
+@pytest.mark.parametrize("row_count", [1, 40])
+def test_a_backward_pass_through_an_inference_layer_is_an_error(class_name, row_count):
+    layer, _, _ = make_quantized_layer(class_name, 64, has_bias=True)
+    inputs = torch.randn(row_count, 64, requires_grad=True)
+    assert torch.equal(outputs := layer(inputs), layer(inputs.detach()))
+    with pytest.raises(pocketlm.UserError, match="no gradient"):
+        outputs.sum().backward()
 
 
-@torch.no_grad()
-@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (1, 1, 0)])
-def test_fused_projections_equal_separate_ones_in_any_order_and_on_any_inputs(order):
-    torch.manual_seed(0)
-    weights, biases = (
-        [torch.randn(size, 32) for size in (64, 16, 16)],
-        [None, torch.randn(16), None],
-    )
-    layers = quantize_group(weights, biases, "int8-compiled", CPU_FLOAT32)
-    first, second = torch.randn(2, 1, 3, 32)
-    for index, inputs in [*((index, first) for index in order), (1, second), (2, first)]:
-        assert_close(layers[index].weight, weights[index], atol=0.03, rtol=0)
-        assert_close(layers[index](inputs), F.linear(inputs, layers[index].weight, biases[index]))
+def test_int8_needs_bfloat16_only_on_a_cpu():
+    layer = quantization.Int8Linear(torch.empty(70, 64, device="meta", dtype=torch.bfloat16), None)
+    assert {buffer.dtype for buffer in layer.buffers()} == {torch.int8, torch.float32}
+
+
+def test_eager_rms_norm_equals_the_fused_kernel():
+    model, results = make_small_model("llama", qk_norm=True), []
+    for kernel in torch.rms_norm, eager_rms_norm:
+        kernels.set_kernel(model, "norm_kernel", torch.rms_norm, kernel)
+        logits = model(TOKENS)
+        results.append([logits, torch.autograd.grad(logits.square().mean(), [*model.parameters()])])
+    assert model.norm.norm_kernel is eager_rms_norm
+    assert_close(*results, atol=1e-5, rtol=1e-4)
+    inputs = torch.full((2, 8), 1000.0).half(), (8,), torch.ones(8).half(), 1e-5
+    assert_close(eager_rms_norm(*inputs), torch.rms_norm(*inputs))
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
-def test_compiled_decoding_equals_eager_decoding(trained_runs, architecture, quantize, monkeypatch):
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+def test_compiled_decoding_equals_eager_decoding(
+    trained_runs, architecture, quantize, dtype, monkeypatch
+):
     """The eager backend traces the same graph as inductor, without the C++ compilation."""
     monkeypatch.setattr("pocketlm.checkpoint.model.MIN_FLOAT16_SIZE", 0)
     monkeypatch.setattr("pocketlm.device.find_missing_compiler", lambda device: None)
     compile_module = partial(torch.nn.Module.compile, backend="eager", fullgraph=True)
     monkeypatch.setattr(torch.nn.Module, "compile", lambda module, **_: compile_module(module))
     torch.compiler.reset()
-    options = dict(ckpt=trained_runs[architecture], device="cpu", quantize=quantize)
+    options = dict(ckpt=trained_runs[architecture], device="cpu", quantize=quantize, dtype=dtype)
     texts = [
         pocketlm.load_model(**options, compile=compile).generate(
             "The cat", temperature=0, max_new_tokens=6
@@ -273,6 +274,9 @@ def test_a_model_prepared_for_inference_saves_correctly(
     tokens = torch.tensor([tokenizer.encode("The cat sees the dog.\n" * 3)])
     actual, expected = (model(tokens).softmax(-1) for model in (reloaded, original))
     assert_close(actual, expected, atol=tolerance, rtol=0)
+    assert_close(
+        reloaded(tokens).mean(), original(tokens).mean(), atol=0.01, rtol=0
+    )  # not centered
 
 
 @pytest.mark.parametrize("device_config", [CPU_FLOAT32, CPU_BFLOAT16], ids=["float32", "bfloat16"])

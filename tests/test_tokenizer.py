@@ -8,6 +8,7 @@ import regex
 from helpers import (
     CHINESE_TEXT,
     EDGE_CASE_TEXTS,
+    ROOT,
     SMOLLM,
     make_random_texts,
     make_text,
@@ -67,6 +68,26 @@ def test_each_family_of_tokenizer_matches_the_tokenizers_library(kind):
     assert_same_ids(tokenizer, oracle)
     assert tokenizer.eos_token_id not in tokenizer.encode("by default, </s> is text")
     assert tokenizer.decode(tokenizer.encode("The 猫 😀")).strip() == "The 猫 😀"
+
+
+@pytest.mark.parametrize("kind", TOKENIZER_KINDS)
+def test_special_tokens_count_as_such_in_a_corpus(kind):
+    oracle = train_reference_tokenizer(kind, TRAINING_TEXT)
+    oracle.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer = Tokenizer(json.loads(oracle.to_str()), {"eos_token": "</s>"})
+    lines = (ROOT / "tests/cases/chatml_corpus.jsonl").read_bytes().splitlines()
+    documents = [json.loads(line)["text"] for line in lines]
+    expected = [id for d in documents for id in [tokenizer.separator_id, *oracle.encode(d).ids]]
+    for prefix in "", tokenizer.decode(tokenizer.bos_token_ids):  # BOS is never doubled
+        corpus = "".join(END_OF_TEXT + prefix + document for document in documents)
+        assert tokenizer.encode_documents(corpus).tolist() == expected
+
+
+@pytest.mark.parametrize("token", ["<|im_end|>", "</s>", "[/INST]", "<｜end▁of▁sentence｜>"])
+def test_a_chunk_never_ends_inside_a_special_token(token):
+    text = f"春风，{token}" * 40
+    for max_length in range(50, 80):
+        assert sum(chunk.count(token) for chunk in split_into_chunks(text, max_length)) == 40
 
 
 def test_each_merge_joins_a_most_frequent_pair():

@@ -14,10 +14,7 @@ from torch import Tensor
 from pocketlm.checkpoint.hub import ModelSource, locate_model
 from pocketlm.errors import UserError
 from pocketlm.modeling import ModelConfig, get_family
-from pocketlm.modeling.fingerprint import (
-    compute_output_fingerprint,
-    is_reference_architecture,
-)
+from pocketlm.modeling.fingerprint import compute_output_fingerprint, is_reference_architecture
 from pocketlm.modeling.hf_config import check_positive, check_supported, from_hf_name, to_hf_name
 from pocketlm.storage import read_json, read_metadata, read_tensors, write_json, write_tensors
 
@@ -43,6 +40,7 @@ class Adapter:
     alpha: float
     matrices: dict[str, tuple[Tensor, Tensor]]  # layer name -> A (rank, in) and B (out, rank)
     quantization: str | None = None  # of the base in training, whose error the adapter corrects
+    output_fingerprint: list[float] | None = None  # of the edited model file that trained it
 
     def get_factors(self, layer_name: str, base_shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         """Return A and B, whose product must have `base_shape`."""
@@ -88,7 +86,8 @@ def load_adapter(directory: Path) -> Adapter:
     matrices = {name: (pair["A"], pair["B"]) for name, pair in factors.items()}
     metadata = read_metadata(directory / WEIGHTS_FILE)
     check_supported(metadata, {"base_quantization": ("nf4",)}, directory / WEIGHTS_FILE)
-    return Adapter(rank, alpha, matrices, metadata.get("base_quantization"))
+    fingerprint = json.loads(metadata.get("signature", "null"))
+    return Adapter(rank, alpha, matrices, metadata.get("base_quantization"), fingerprint)
 
 
 def locate_base(directory: Path) -> ModelSource:
@@ -116,16 +115,8 @@ def check_base(directory: Path, base: ModelSource) -> None:
             )
 
 
-def read_output_fingerprint(directory: Path) -> list[float] | None:
-    return json.loads(read_metadata(directory / WEIGHTS_FILE).get("signature", "null"))
-
-
 def save_adapter(
-    directory: Path,
-    adapter: Adapter,
-    dropout: float,
-    config: ModelConfig,
-    base: ModelSource,
+    directory: Path, adapter: Adapter, dropout: float, config: ModelConfig, base: ModelSource
 ) -> None:
     content = {
         "peft_type": "LORA" if is_reference_architecture(config) else EDITED_PEFT_TYPE,

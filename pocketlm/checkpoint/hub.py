@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +22,6 @@ METADATA_FILES = [
     "adapter_config.json",
     "model.safetensors.index.json",
 ]
-HUB_NAME_PATTERN = re.compile(r"(?!.*(--|\.\.|\.git$))(\b[\w.-]+\b/)?\b[\w.-]{1,96}\b", re.ASCII)
 DOWNLOAD_HINT = "check the name and the network, set HF_ENDPOINT to a mirror, or run: hf auth login"
 
 
@@ -53,10 +51,8 @@ class ModelSource:
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:
-        return {
-            "base_stamp": self.get_file_stats(),
-            "base_hash": hash_files(self.get_weight_files()),
-        }
+        weights_hash = hash_files(self.get_weight_files())
+        return {"base_stamp": self.get_file_stats(), "base_hash": weights_hash}
 
 
 def locate_model(name: str, revision: str | None = None) -> ModelSource:
@@ -66,10 +62,10 @@ def locate_model(name: str, revision: str | None = None) -> ModelSource:
         return ModelSource(str(path.resolve()), path)
     if path.is_file():
         raise UserError(f"{name} is a file; give the directory that holds a model's config.json")
-    has_local_parent = path.parent.name and path.parent.is_dir()
-    if has_local_parent or name.startswith("runs/") or not HUB_NAME_PATTERN.fullmatch(name):
-        raise UserError(f"there is no directory {name}; check the path, or train a model first")
-    return ModelSource(name, download_metadata(name, revision), revision)
+    if not (name.startswith("runs/") or path.parent.name and path.parent.is_dir()):
+        with suppress(ValueError):  # huggingface_hub's, if `name` is not a valid Hub name
+            return ModelSource(name, download_metadata(name, revision), revision)
+    raise UserError(f"there is no directory {name}; check the path, or train a model first")
 
 
 def download_metadata(name: str, revision: str | None) -> Path:
@@ -77,7 +73,7 @@ def download_metadata(name: str, revision: str | None) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
     # For each file: its path, a marker if the repository lacks it, or None if that is unknown.
-    entries = {file: try_to_load_from_cache(name, file, None, revision) for file in METADATA_FILES}
+    entries = {f: try_to_load_from_cache(name, f, revision=revision) for f in METADATA_FILES}
     paths = [Path(entry) for entry in entries.values() if isinstance(entry, str)]
     if unknown := [file for file, entry in entries.items() if entry is None]:
         try:  # a cached snapshot is completed at its own commit, as it may hold the weights already
@@ -102,13 +98,14 @@ def download_files(name: str, revision: str | None, file_names: list[str]) -> li
         # Not `snapshot_download`, which hides a failed request behind a partial snapshot.
         info = HfApi().model_info(name, revision=revision, timeout=10)
         available = {file.rfilename for file in info.siblings or []}.intersection(file_names)
-        paths = [Path(hf_hub_download(name, file, revision=revision)) for file in sorted(available)]
+        paths = [Path(hf_hub_download(name, f, revision=revision)) for f in sorted(available)]
     except Exception as error:  # huggingface_hub passes on the exceptions of several libraries
-        hint = f"write runs/{name}" if Path("runs", name).is_dir() else DOWNLOAD_HINT
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise UserError(
-            f"{name} is no directory, and its download failed ({cause}); {hint}"
-        ) from None
+        hint = (
+            f"for your own run, write runs/{name}" if Path("runs", name).is_dir() else DOWNLOAD_HINT
+        )
+        cause = isinstance(error, FileNotFoundError) and error.__cause__ or error  # not a wrapper
+        message = " ".join(f"{type(cause).__name__}: {cause}".split())
+        raise UserError(f"cannot download {name} ({message}); {hint}") from None
     finally:
         hub_logger.setLevel(previous_level)
     # huggingface_hub sets these markers itself only on a 404, which mirrors do not pass on.
@@ -136,8 +133,8 @@ def find_latest_run(file_pattern: str, is_preferred: Callable[[Path], bool] = Pa
     if LATEST_FILE.exists():
         files += Path(LATEST_FILE.read_text(encoding="utf-8")).glob(file_pattern)
     if not files:
-        remedy = f"name a directory, or run: {format_command('train')}"
-        raise UserError(f"there is no run in {RUNS_DIRECTORY}/; {remedy}")
+        hint = f"name a directory, or run: {format_command('train')}"
+        raise UserError(f"there is no run in {RUNS_DIRECTORY}/; {hint}")
     directories = [path.parent for path in sorted(files, key=lambda p: -p.stat().st_mtime_ns)]
     directory = next(filter(is_preferred, directories), directories[0])
     logger.info(f"Using the latest run, {directory}")

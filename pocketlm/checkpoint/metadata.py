@@ -5,14 +5,7 @@ from typing import Any
 
 import torch
 
-from pocketlm.checkpoint.adapter import (
-    CONFIG_FILE,
-    Adapter,
-    check_base,
-    load_adapter,
-    locate_base,
-    read_output_fingerprint,
-)
+from pocketlm.checkpoint.adapter import CONFIG_FILE, Adapter, check_base, load_adapter, locate_base
 from pocketlm.checkpoint.hub import RESUME_FILE, ModelSource, find_latest_run, locate_model
 from pocketlm.cli import LATEST
 from pocketlm.errors import UserError
@@ -65,10 +58,9 @@ def open_checkpoint(name: str, with_weights: bool = True) -> Checkpoint:
         raise UserError(f"{base.name} has no config.json; copy the whole model directory")
     content = read_json(path)
     config = parse_config(content, path)
-    fingerprint = read_output_fingerprint(source.directory) if adapter else None
-    check_output_fingerprint(
-        name, config, content.get("pocketlm_signature") if fingerprint is None else fingerprint
-    )
+    fingerprint = adapter.output_fingerprint if adapter else None
+    fingerprint = content.get("pocketlm_signature") if fingerprint is None else fingerprint
+    check_output_fingerprint(name, config, fingerprint)
 
     tokenizer = load_tokenizer(base.directory, source.directory)
     if tokenizer.vocab_size > config.vocab_size:
@@ -88,9 +80,9 @@ def open_checkpoint(name: str, with_weights: bool = True) -> Checkpoint:
 def require_weights(source: ModelSource) -> None:
     source.download_weights()
     if missing := [path.name for path in source.get_weight_files() if not path.exists()]:
-        directory, remedy = source.directory, "give a run or model directory"
+        directory, hint = source.directory, "give a run or model directory"
         if (directory / RESUME_FILE).exists():
-            remedy = "the run has not reached its first checkpoint: wait, or --resume it"
+            hint = "the run has not reached its first checkpoint: wait, or --resume it"
         elif [*directory.glob("*.bin"), *directory.glob("*.pt*")] or "snapshots" in directory.parts:
-            remedy = "pickled weights can execute code, so save the model as safetensors"
-        raise UserError(f"{source.name} has no {missing[0]}; {remedy}")
+            hint = "pickled weights can execute code, so save the model as safetensors"
+        raise UserError(f"{source.name} has no {missing[0]}; {hint}")

@@ -16,11 +16,11 @@ from pocketlm.errors import UserError
 from pocketlm.gpt import GPT
 from pocketlm.modeling import Model, ModelConfig, build_model, find_shared_weights
 from pocketlm.modeling.fingerprint import is_reference_architecture
-from pocketlm.modeling.fusion import group_fused_weights, quantize_group
 from pocketlm.modeling.hf_config import from_hf_name, is_transposed, serialize_config, to_hf_name
 from pocketlm.modeling.kernels import optimize_for_inference
-from pocketlm.modeling.quantization import NF4Linear, has_fbgemm, quantize_linear
+from pocketlm.modeling.quantization import NF4Linear, has_fbgemm, is_compilable, quantize_linear
 from pocketlm.process import map_in_threads
+from pocketlm.progress import logger
 from pocketlm.storage import open_tensors, read_tensors, write_json, write_tensors
 from pocketlm.tokenization.tokenizer import Tokenizer
 
@@ -28,6 +28,7 @@ HEAD_NAME = "lm_head.weight"
 # Old files store causal masks and RoPE frequencies, which the models compute.
 IGNORED_SUFFIXES = (".attn.bias", ".attn.masked_bias", ".inv_freq")
 MIN_FLOAT16_SIZE = 2**16  # a smaller matrix stays in the CPU's cache, so its size is irrelevant
+MIN_TOKENS_TO_PACK = 32  # packing float16 weights takes as long as it saves on this many tokens
 
 
 class SkipInitialization(TorchFunctionMode):
@@ -52,19 +53,18 @@ def build_empty_model(config: ModelConfig) -> Model:
 
 def has_distinct_head(checkpoint: Checkpoint) -> bool:
     """Whether the stored head differs from the embedding, in which case transformers unties it."""
-    locations: dict[str, tuple[Path, str]] = {}  # our name -> file and key
-    for path in checkpoint.base.get_weight_files():
-        with open_tensors(path) as file:
-            locations |= {from_hf_name(key): (path, key) for key in file.offset_keys()}
-    embedding = locations.get("wte.weight") or locations.get("embed_tokens.weight")
-    if not (embedding and HEAD_NAME in locations):
+
+    def read_tensor(*names: str) -> Tensor | None:
+        for path in checkpoint.base.get_weight_files():
+            with open_tensors(path) as file:
+                if keys := [key for key in file.offset_keys() if from_hf_name(key) in names]:
+                    return file.get_tensor(keys[0])
+        return None
+
+    if (head := read_tensor(HEAD_NAME)) is None:
         return False
-    return not torch.equal(read_tensor(*embedding), read_tensor(*locations[HEAD_NAME]))
-
-
-def read_tensor(path: Path, key: str) -> Tensor:
-    with open_tensors(path) as file:
-        return file.get_tensor(key)
+    embedding = read_tensor("wte.weight", "embed_tokens.weight")
+    return embedding is not None and not torch.equal(head, embedding)
 
 
 def find_projections(model: Model, quantization: str) -> dict[str, nn.Linear]:
@@ -93,16 +93,15 @@ def load_weights(
     destinations = get_unique_tensors(model)
     projections = find_projections(model, quantization) if quantization else {}
 
-    def load_group(group: dict[str, Tensor]) -> None:
-        for name, tensor in group.items():
-            check_weight_is_finite(checkpoint, name, tensor)
-        (name, tensor), *_ = group.items()  # only quantized projections come in larger groups
+    def load_tensor(item: tuple[str, Tensor]) -> None:
+        name, tensor = item
+        if not tensor.sum(dtype=torch.float32).isfinite() and not tensor.isfinite().all():
+            message = f"{checkpoint.source.name} has NaN or infinite values in {name}"
+            raise UserError(f"{message}; fetch the model again, or use an earlier checkpoint")
         if quantization and name in projections:
-            biases = [projections[member].bias for member in group]
-            layers = quantize_group([*group.values()], biases, quantization, device_config)
-            for member, layer in zip(group, layers, strict=True):
-                model.set_submodule(member.removesuffix(".weight"), layer)
-            return
+            tensor, bias = tensor.to(device).contiguous(), projections[name].bias
+            layer = quantize_linear(tensor, bias, quantization, device_config)
+            return model.set_submodule(name.removesuffix(".weight"), layer)
         destination = destinations[name]
         tensor = tensor.to(device, dtype if tensor.is_floating_point() else None).contiguous()
         if isinstance(destination, nn.Parameter):
@@ -110,25 +109,22 @@ def load_weights(
         torch.utils.swap_tensors(destination, tensor)  # keeps tied weights tied
 
     merge_dtype = {None: dtype, "float16": torch.float16}.get(quantization, torch.float32)
-    can_fuse = quantization != "nf4" and device.type == "cpu" and is_reference_architecture(config)
     weights = read_weights(checkpoint, model, merge_dtype)
-    groups = group_fused_weights(weights, set(projections) if can_fuse else set())
     if quantization == "float16":  # packing is slow and single-threaded, unlike other conversions
-        list(map_in_threads(load_group, groups, 4))
+        list(map_in_threads(load_tensor, weights, 4))
     else:
-        list(map(load_group, groups))
-    if quantization in ("int8", "int8-compiled"):
-        center_logits(model)
+        list(map(load_tensor, weights))
+    mean = center_logits(model) if quantization == "int8" else None
     if quantization and config.tied_head and HEAD_NAME in projections:
         # A copy of the embedding, but the largest matrix that decoding reads.
-        model.set_submodule("lm_head", quantize_tied_head(model, quantization, device_config))
+        weight = model.get_input_embedding().weight.detach()
+        # GPT-2's final norm amplifies a few channels 15 times, and their rounding error too.
+        gains = model.ln_f.weight.detach().abs().clamp(min=1) if isinstance(model, GPT) else None
+        head = quantize_linear(weight, None, quantization, device_config, gains)
+        model.set_submodule("lm_head", head)
+    if mean is not None:
+        model.set_submodule("lm_head", UncenteredHead(model.lm_head, mean))
     return model.to(device).eval()
-
-
-def check_weight_is_finite(checkpoint: Checkpoint, name: str, tensor: Tensor) -> None:
-    if not tensor.sum(dtype=torch.float32).isfinite() and not tensor.isfinite().all():
-        message = f"{checkpoint.source.name} has NaN or infinite values in {name}"
-        raise UserError(f"{message}; fetch the model again, or use an earlier checkpoint")
 
 
 def read_weights(
@@ -157,39 +153,43 @@ def read_weights(
             tensor = adapter.merge(adapted[name], tensor, merge_dtype)
         yield name, tensor
     if missing:
-        remedy = (
-            "fetch the model again"
-            if is_reference_architecture(checkpoint.config)
-            else "undo the model's edit"
-        )
-        raise UserError(f"{base.name} lacks {next(iter(missing))}; {remedy}")
+        is_edited = not is_reference_architecture(checkpoint.config)
+        hint = "undo the model's edit" if is_edited else "fetch the model again"
+        raise UserError(f"{base.name} lacks {next(iter(missing))}; {hint}")
 
 
 @torch.no_grad()
-def center_logits(model: Model) -> None:
+def center_logits(model: Model) -> Tensor | None:
     """Shift GPT-2's logits from about -100, where bfloat16 has a resolution of 0.5, to zero.
 
-    The mean token embedding moves into the position embedding. Their sum is unchanged, and a tied
-    head shifts all logits of a position equally, to which softmax is invariant.
+    The mean token embedding, which is returned, moves into the position embedding. Their sum is
+    unchanged, and the tied head shifts all logits of a position equally, which softmax ignores.
     """
-    if isinstance(model, GPT) and is_reference_architecture(model.config):
-        mean = model.wte.weight.mean(dim=0)
-        model.wte.weight -= mean
-        model.wpe.weight += mean
+    config = model.config
+    if not (isinstance(model, GPT) and config.tied_head and is_reference_architecture(config)):
+        return None
+    mean = model.wte.weight.mean(dim=0)  # (C,)
+    model.wte.weight -= mean
+    model.wpe.weight += mean
+    return mean
 
 
-def quantize_tied_head(model: Model, quantization: str, device_config: DeviceConfig) -> nn.Module:
-    weight = model.get_input_embedding().weight.detach()
-    # GPT-2's final norm amplifies a few channels 15 times, and their rounding error too.
-    gains = model.ln_f.weight.detach().abs().clamp(min=1) if isinstance(model, GPT) else None
-    return quantize_linear(weight, None, quantization, device_config, input_gains=gains)
+class UncenteredHead(nn.Module):
+    """Undo the shift of `center_logits` in float32: a repetition penalty does not ignore it."""
+
+    def __init__(self, head: nn.Module, mean: Tensor) -> None:
+        super().__init__()
+        self.head, self.mean = head, nn.Buffer(mean.float(), persistent=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden) + (hidden * self.mean).sum(dim=-1, keepdim=True)
 
 
 def get_unique_tensors(model: Model) -> dict[str, Tensor]:
     """Return the state dict, with each shared tensor under its first name only."""
     tensors: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if not (name == HEAD_NAME and model.config.tied_head):
+        if not (name in (HEAD_NAME, "lm_head.head.weight") and model.config.tied_head):
             tensors.setdefault(id(tensor), (name, tensor))
     return dict(tensors.values())
 
@@ -203,18 +203,18 @@ def save_model(
     eos = {"eos_token_id": stop_ids if len(stop_ids) > 1 else tokenizer.eos_token_id}
     content = serialize_config(model.config) | eos
     content |= {"torch_dtype": format_dtype(dtype), "bos_token_id": tokenizer.start_token_id}
+    weights = get_unique_tensors(model)
+    if isinstance(head := model.get_submodule("lm_head"), UncenteredHead):
+        weights["wte.weight"] = (weights["wte.weight"] + head.mean).to(dtype)
+        weights["wpe.weight"] = (weights["wpe.weight"] - head.mean).to(dtype)
     tensors = {
-        to_hf_name(name, model.config): tensor.T if is_transposed(name) else tensor
-        for name, tensor in get_unique_tensors(model).items()
+        to_hf_name(k, model.config): w.T if is_transposed(k) else w for k, w in weights.items()
     }
     tokenizer.save(directory)
     write_json(directory / "config.json", content | (parent.special_token_ids if parent else {}))
     if parent and parent.generation_config:
         write_json(directory / "generation_config.json", parent.generation_config | eos)
     write_tensors(directory / "model.safetensors", tensors)  # last, so that it marks completion
-
-
-MIN_TOKENS_TO_PACK = 32  # packing float16 weights takes as long as it saves on this many tokens
 
 
 def load_for_inference(
@@ -226,10 +226,6 @@ def load_for_inference(
     for_compile: bool = False,
 ) -> tuple[Model, DeviceConfig]:
     device_config = select_device_config(device, dtype)
-    allows_float32 = dtype in ("auto", "float32")
-    if for_compile and quantization and allows_float32 and device_config.device.type == "cpu":
-        # Compiled code converts int8 fastest to float32.
-        quantization, device_config = "int8-compiled", replace(device_config, dtype=torch.float32)
     if for_decoding and not quantization and has_fbgemm(device_config):
         # float16 weights halve the bytes that a token reads. An explicit --dtype float32 gets them
         # only if the file has no more precision than that.
@@ -237,6 +233,9 @@ def load_for_inference(
         quantization = "float16" if dtype == "auto" or is_16_bit else None
     model = load_weights(checkpoint, device_config, quantization)
     if device_config.dtype != torch.float32 and quantization != "int8":
-        center_logits(model)
+        if (mean := center_logits(model)) is not None:
+            model.set_submodule("lm_head", UncenteredHead(model.lm_head, mean))
+    if for_compile and not is_compilable(model):
+        logger.info(f"--compile skips the blocks that use this CPU's {quantization} kernels")
     optimize_for_inference(model, device_config)
     return model, device_config

@@ -6,10 +6,7 @@ from typing import Any
 
 from pocketlm.errors import UserError
 from pocketlm.modeling import MODELS, ModelConfig, get_family, get_model_name
-from pocketlm.modeling.fingerprint import (
-    compute_output_fingerprint,
-    is_reference_architecture,
-)
+from pocketlm.modeling.fingerprint import compute_output_fingerprint, is_reference_architecture
 
 ARCHITECTURES = {
     "gpt2": "GPT2LMHeadModel",
@@ -142,13 +139,11 @@ def serialize_config(config: ModelConfig) -> dict[str, Any]:
         content["hidden_act"] = "silu"
     if values.keys() - {"qkv_bias", "qk_norm"} or not is_reference_architecture(config):
         content["pocketlm_fields"] = values  # such as a field that the user added to the config
-    if is_reference_architecture(config):
-        return {"model_type": family, "architectures": [ARCHITECTURES[family]]} | content
-    content["pocketlm_signature"] = compute_output_fingerprint(config)
-    return {
-        "model_type": EDITED_PREFIX + family,
-        "architectures": ["PocketlmEditedModel"],
-    } | content
+    model_type, architecture = family, ARCHITECTURES.get(family)
+    if not is_reference_architecture(config):
+        model_type, architecture = EDITED_PREFIX + family, "PocketlmEditedModel"
+        content["pocketlm_signature"] = compute_output_fingerprint(config)
+    return {"model_type": model_type, "architectures": [architecture]} | content
 
 
 def convert_to_train_settings(content: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -7,13 +7,13 @@ import math
 from functools import lru_cache
 from statistics import NormalDist
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pocketlm.device import DeviceConfig, has_native_bfloat16
+from pocketlm.errors import UserError
 
 
 def has_fbgemm(device_config: DeviceConfig) -> bool:
@@ -21,6 +21,11 @@ def has_fbgemm(device_config: DeviceConfig) -> bool:
     is_float32_cpu = device_config == DeviceConfig(torch.device("cpu"), torch.float32)
     has_operators = hasattr(torch.ops.quantized, "linear_dynamic_fp16")
     return is_float32_cpu and has_operators and torch.backends.quantized.engine in ("x86", "fbgemm")
+
+
+def is_compilable(module: nn.Module) -> bool:
+    """torch.compile cannot trace FBGEMM's kernels."""
+    return not any(isinstance(m, Float16Linear | GroupedInt8Linear) for m in module.modules())
 
 
 class QuantizedLinear(nn.Module):
@@ -32,6 +37,14 @@ class QuantizedLinear(nn.Module):
     def dequantize(self) -> Tensor:
         raise NotImplementedError
 
+    def multiply(self, inputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        needs_graph = inputs.requires_grad
+        outputs = QuantizedMatMul.apply(inputs, self) if needs_graph else self.multiply(inputs)
+        return outputs if self.bias is None else outputs + self.bias
+
     @property
     def weight(self) -> Tensor:
         return self.dequantize()
@@ -42,6 +55,21 @@ class QuantizedLinear(nn.Module):
         destination[prefix + "weight"] = self.dequantize()
 
 
+class QuantizedMatMul(torch.autograd.Function):
+    """Dequantize again in the backward pass, for which autograd would save the full weight."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, layer: QuantizedLinear) -> Tensor:
+        ctx.layer = layer
+        return layer.multiply(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        if not isinstance(ctx.layer, NF4Linear):  # which is frozen on purpose, in QLoRA
+            raise UserError("quantized weights have no gradient; load the model without `quantize`")
+        return grad_output @ ctx.layer.dequantize(grad_output.dtype), None
+
+
 class Float16Linear(QuantizedLinear):
     """float16 weights with float32 arithmetic, which needs no 16-bit support from the CPU."""
 
@@ -49,33 +77,12 @@ class Float16Linear(QuantizedLinear):
         super().__init__(weight, bias)
         self.packed_weight = torch.ops.quantized.linear_prepack_fp16(weight.float().contiguous())
         self.kernel = torch.ops.quantized.linear_dynamic_fp16.default.op  # skips overload dispatch
-        self.handle = torch.tensor(id(self))
-        float16_layers[id(self)] = self
 
     def dequantize(self) -> Tensor:
         return torch.ops.quantized.linear_unpack_fp16(self.packed_weight)[0]
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            outputs = torch.ops.pocketlm.linear_float16(inputs, self.handle, self.out_features)
-        else:
-            outputs = self.kernel(inputs, self.packed_weight)
-        return outputs if self.bias is None else outputs + self.bias
-
-
-# torch.compile cannot trace FBGEMM's packed weight, so an opaque operator looks it up by handle.
-float16_layers: WeakValueDictionary[int, Float16Linear] = WeakValueDictionary()
-
-
-def run_float16_layer(inputs: Tensor, handle: Tensor, out_features: int) -> Tensor:
-    layer = float16_layers[int(handle)]
-    return layer.kernel(inputs, layer.packed_weight)
-
-
-operators = torch.library.Library("pocketlm", "FRAGMENT")
-operators.define("linear_float16(Tensor inputs, Tensor handle, int out_features) -> Tensor")
-operators.impl("linear_float16", run_float16_layer, "CPU")
-operators.impl("linear_float16", lambda x, _, size: x.new_empty(*x.shape[:-1], size), "Meta")
+    def multiply(self, inputs: Tensor) -> Tensor:
+        return self.kernel(inputs, self.packed_weight)
 
 
 class Int8Linear(QuantizedLinear):
@@ -89,7 +96,9 @@ class Int8Linear(QuantizedLinear):
         """`input_gains` (in,) marks outlier input channels, which get a finer resolution."""
         super().__init__(weight, bias)
         weight = weight if input_gains is None else weight * input_gains
-        scales = (weight.abs().amax(dim=1) / 127).clamp(min=1e-8).bfloat16()  # (out,)
+        scales = (weight.abs().amax(dim=1) / 127).clamp(min=1e-8)  # (out,)
+        # The CPU's kernel needs bfloat16 scales, a type that older GPUs lack.
+        scales = scales.bfloat16() if weight.is_cpu else scales.float()
         chunks = zip(weight.split(1024), scales.float().split(1024), strict=True)  # bounds memory
         codes = [(rows / scale[:, None]).round().clamp(-127, 127).char() for rows, scale in chunks]
         self.register_buffer("codes", torch.cat(codes), persistent=False)  # (out, in)
@@ -103,7 +112,7 @@ class Int8Linear(QuantizedLinear):
         weight = self.codes * self.scales.float()[:, None]
         return weight if self.input_scales is None else weight * self.input_scales
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def multiply(self, inputs: Tensor) -> Tensor:
         rows = inputs.flatten(0, -2)
         rows = rows if self.input_scales is None else rows * self.input_scales
         if torch.compiler.is_compiling() and len(rows) == 1 and rows.is_cuda:  # one fused kernel
@@ -113,8 +122,7 @@ class Int8Linear(QuantizedLinear):
         else:
             rows = rows.bfloat16() if self.use_bfloat16 else rows
             outputs = F.linear(rows, self.codes.type_as(rows).mul_(self.scales[:, None]))
-        outputs = outputs.type_as(inputs).view(*inputs.shape[:-1], self.out_features)
-        return outputs if self.bias is None else outputs + self.bias
+        return outputs.type_as(inputs).view(*inputs.shape[:-1], self.out_features)
 
 
 class GroupedInt8Linear(QuantizedLinear):
@@ -142,17 +150,17 @@ class GroupedInt8Linear(QuantizedLinear):
         groups = groups.view(self.group_count, self.in_features, -1).transpose(0, 1)
         return groups.flatten(1)[:, : self.out_features].T
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def multiply(self, inputs: Tensor) -> Tensor:
         row_count = inputs.numel() // self.in_features
         if not 0 < row_count <= 32:
-            return F.linear(inputs, self.dequantize(), self.bias)
+            return F.linear(inputs, self.dequantize())
         indices, offsets = get_bag_indices(row_count, self.group_count, self.in_features)
         coefficients = inputs.reshape(row_count, 1, -1).expand(-1, self.group_count, -1).flatten()
         outputs = self.kernel(self.table, indices, offsets, per_sample_weights=coefficients)
         outputs = outputs.view(*inputs.shape[:-1], -1)
         if self.out_features % self.GROUP_SIZE:
             outputs = outputs[..., : self.out_features].contiguous()
-        return outputs if self.bias is None else outputs + self.bias
+        return outputs
 
 
 @lru_cache(maxsize=16)
@@ -160,35 +168,6 @@ def get_bag_indices(row_count: int, group_count: int, in_features: int) -> tuple
     """Return the indices and offsets of one bag per input row and group."""
     indices = torch.arange(group_count * in_features, dtype=torch.int32).repeat(row_count)
     return indices, torch.arange(0, len(indices), in_features, dtype=torch.int32)
-
-
-class PackedInt8Linear(Int8Linear):
-    """Int8Linear for torch.compile on a CPU, which generates slow loads for integer tensors.
-
-    Four codes, one from each quarter of a row, are therefore loaded as one float32.
-    """
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, input_gains: Tensor | None = None):
-        super().__init__(weight, bias, input_gains)
-        words = self.codes.unflatten(1, (4, -1)).mT.contiguous()  # (out, in / 4, 4)
-        self.words = words.view(torch.float32)[..., 0]  # not a buffer, which half() would convert
-        del self.codes
-
-    def dequantize(self) -> Tensor:
-        codes = self.words[..., None].view(torch.int8).mT.flatten(1)
-        weight = codes * self.scales.float()[:, None]
-        return weight if self.input_scales is None else weight * self.input_scales
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if not (torch.compiler.is_compiling() and inputs.numel() == self.in_features):
-            return F.linear(inputs, self.dequantize().type_as(inputs), self.bias)
-        row = inputs.float() if self.input_scales is None else inputs.float() * self.input_scales
-        words, quarters = self.words.view(torch.int32), row.view(4, -1)
-        # Shifting left and then right extracts a byte with its sign.
-        terms = [(words << (24 - 8 * byte) >> 24) * quarters[byte] for byte in range(4)]
-        products = terms[0] + terms[1] + terms[2] + terms[3]  # (out, in / 4)
-        outputs = (products.sum(-1) * self.scales).type_as(inputs).view(*inputs.shape[:-1], -1)
-        return outputs if self.bias is None else outputs + self.bias
 
 
 def compute_nf4_levels() -> Tensor:
@@ -236,22 +215,8 @@ class NF4Linear(QuantizedLinear):
         weights = blocks.mul_(self.scales.to(dtype)).flatten()
         return weights[: self.out_features * self.in_features].view(self.out_features, -1)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs = NF4MatMul.apply(inputs, self)
-        return outputs if self.bias is None else outputs + self.bias
-
-
-class NF4MatMul(torch.autograd.Function):
-    """Dequantize again in the backward pass, for which autograd would save the full weight."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, layer: NF4Linear) -> Tensor:
-        ctx.layer = layer
-        return F.linear(inputs, layer.dequantize(inputs.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        return grad_output @ ctx.layer.dequantize(grad_output.dtype), None
+    def multiply(self, inputs: Tensor) -> Tensor:
+        return F.linear(inputs, self.dequantize(inputs.dtype))
 
 
 def quantize_linear(
@@ -261,10 +226,9 @@ def quantize_linear(
     device_config: DeviceConfig,
     input_gains: Tensor | None = None,
 ) -> QuantizedLinear:
-    """`quantization` is float16, nf4, int8, or int8-compiled for torch.compile on a CPU."""
-    if quantization in ("float16", "nf4"):
+    """`quantization` is float16, int8 or nf4."""
+    if quantization != "int8":
         return (Float16Linear if quantization == "float16" else NF4Linear)(weight, bias)
-    if quantization == "int8" and has_fbgemm(device_config):  # whose columns have their own scales
+    if has_fbgemm(device_config):  # whose columns have their own scales, and so need no gains
         return GroupedInt8Linear(weight, bias)
-    use_packing = quantization == "int8-compiled" and weight.shape[1] % 4 == 0
-    return (PackedInt8Linear if use_packing else Int8Linear)(weight, bias, input_gains)
+    return Int8Linear(weight, bias, input_gains)

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Sequence
 from datetime import date
 from functools import cached_property, lru_cache, partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pocketlm.errors import UserError
@@ -15,7 +16,6 @@ from pocketlm.tokenization.messages import (
     THINK_START,
     Message,
     Tool,
-    convert_developer_role,
     inline_reasoning,
     inline_tools,
     make_tool_call,
@@ -35,7 +35,7 @@ PLAIN_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}Output:{% endif %}"
 )
 EMPTY_THINK_BLOCK = re.compile(r"<think>\s*</think>\s*\Z")
-Inputs = tuple[list[Message], list[Tool]]
+Prompt = str | Sequence[Message]
 PROBE_QUESTION = make_user_message("probe_question")
 PROBE_ANSWER = {"role": "assistant", "content": "probe_answer"}
 
@@ -46,28 +46,16 @@ def raise_template_error(message: str) -> NoReturn:
 
 @lru_cache
 def compile_template(source: str) -> "Template":
-    from jinja2.runtime import LoopContext
     from jinja2.sandbox import ImmutableSandboxedEnvironment  # a template is untrusted code
 
-    class Environment(ImmutableSandboxedEnvironment):
-        def getattr(self, obj: Any, attribute: str) -> Any:
-            # The sandbox's checks would dominate the rendering time of these harmless lookups.
-            if type(obj) is dict and attribute in ("role", "content") and attribute in obj:
-                return obj[attribute]
-            if type(obj) is LoopContext and attribute in ("first", "last", "index0"):
-                return getattr(obj, attribute)
-            return super().getattr(obj, attribute)
-
-    environment = Environment(
+    environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.globals["raise_exception"] = raise_template_error
     environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
     # The {% generation %} tag of transformers renders nothing, so it becomes a comment.
     source = re.sub(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}", r"{#\1 \2#}", source)
-    template = environment.from_string(source)
-    template.globals = dict(template.globals)  # each render copies it, slowly from a ChainMap
-    return template
+    return environment.from_string(source)
 
 
 class ChatTemplate:
@@ -148,23 +136,6 @@ class ChatTemplate:
             return {escape(key): escape(item) for key, item in value.items()}
         return [escape(item) for item in value] if isinstance(value, list) else value
 
-    def is_plain_message(self, message: Message) -> bool:
-        is_text = len(message) == 2 and message["role"] in ("system", "user", "assistant")
-        return is_text and not self.tokenizer.special_pattern.search(message["content"])
-
-    def adapt_inputs(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Inputs:
-        """Write what the template does not support with Qwen's tags, and escape special tokens."""
-        messages, tools = list(messages), list(tools)
-        if not tools and all(map(self.is_plain_message, messages)):
-            return messages, tools
-        if "developer" not in self.source:
-            messages = [convert_developer_role(message) for message in messages]
-        if not self.supports_tools:
-            messages, tools = inline_tools(messages, tools), []
-        if not self.supports_reasoning:
-            messages = [inline_reasoning(message) for message in messages]
-        return self.escape_special_tokens(messages), self.escape_special_tokens(tools)
-
     def render(
         self,
         messages: Sequence[Message],
@@ -172,11 +143,16 @@ class ChatTemplate:
         add_generation_prompt: bool = False,
         thinking: bool = False,
     ) -> str:
-        """Return the text for `encode`."""
-        messages, tools = self.adapt_inputs(messages, tools)
+        """Return the text for `encode`. What the template lacks is written with Qwen's tags."""
+        if "developer" not in self.source:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if not self.supports_tools:
+            messages, tools = inline_tools(messages, tools), []
+        if not self.supports_reasoning:
+            messages = [inline_reasoning(message) for message in messages]
         text = self.render_raw(
-            messages,
-            tools=tools or None,
+            self.escape_special_tokens(list(messages)),
+            tools=self.escape_special_tokens(list(tools)) or None,
             add_generation_prompt=add_generation_prompt,
             enable_thinking=thinking,
         )
@@ -191,10 +167,8 @@ class ChatTemplate:
         if not self.tokenizer.split_pattern and self.escape not in text:
             # SentencePiece treats the start of a text specially, so the text stays whole.
             return self.tokenizer.encode(text, allow_special=True)
-        ids: list[int] = []
-        for segment in self.tokenizer.special_pattern.split(text):
-            ids += self.encode_cached(segment)
-        return ids
+        segments = self.tokenizer.special_pattern.split(text)
+        return list(chain.from_iterable(map(self.encode_cached, segments)))
 
     def encode_segment(self, segment: str) -> list[int]:
         """Encode one special token, or the text between two."""
@@ -231,10 +205,9 @@ class ChatTemplate:
         return prompt_ids, answer_ids[: min(map(answer_ids.index, stop_ids)) + 1]
 
 
-Prompt = str | Sequence[Message]
-
-
 class PromptEncoder:
+    """Encode a text as it is, or a conversation through the template, to fit `context`."""
+
     def __init__(self, tokenizer: Tokenizer, context: int) -> None:
         self.tokenizer, self.context = tokenizer, context
 

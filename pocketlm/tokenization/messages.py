@@ -37,10 +37,6 @@ def split_reasoning(text: str) -> tuple[str, str]:
     return (match[1].strip(), text[match.end() :]) if match else ("", text)
 
 
-def convert_developer_role(message: Message) -> Message:
-    return message | {"role": "system"} if message["role"] == "developer" else message
-
-
 def inline_reasoning(message: Message) -> Message:
     if not (reasoning := message.get("reasoning_content")):
         return message

@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -20,10 +20,14 @@ from pocketlm.storage import read_json, write_json
 from pocketlm.tokenization.bpe import BYTE_TO_UNICODE, END_OF_TEXT, GPT2_PATTERN
 
 Spec = dict[str, Any]  # the content of a tokenizer.json
+Encoder = Callable[[str, bool], np.ndarray]  # (text, allow_special) -> token ids
 
 # GPT-2's pattern, except that each digit is a separate word.
 SMOLLM_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
 UNICODE_TO_BYTE = {character: byte for byte, character in BYTE_TO_UNICODE.items()}
+CHUNK_SIZE = 200_000  # characters encoded at once; tiktoken fails on a million consecutive spaces
+# The excluded characters follow a letter inside special tokens, which must stay whole.
+LAST_WORD_END = regex.compile(r"(?r)\S(?= )|\p{L}(?=[^\p{L}\p{M}|｜_▁>\]])")
 
 
 def optimize_pattern(pattern: str) -> str:
@@ -34,63 +38,40 @@ def optimize_pattern(pattern: str) -> str:
     return re.sub(r"\A(.+)(\|\\s\+\(\?![^()]+\)\|\\s\+)\Z", r"(?>\1)\2", pattern)
 
 
-class TiktokenBackend:
-    """In both backends, `special_tokens` are those to recognize; the others are ordinary text."""
+def create_tiktoken_encoder(spec: Spec, token_bytes: dict[int, bytes], pattern: str) -> Encoder:
+    added = {token["content"]: token["id"] for token in spec["added_tokens"]}
+    not_special = {token["content"] for token in spec["added_tokens"] if not token["special"]}
+    vocab_size, added_ids = max(token_bytes) + 1, set(added.values())
+    # SmolLM2 has no token for some bytes. They get placeholder ids, which are then dropped.
+    ranks = {bytes([byte]): vocab_size + byte for byte in range(256)}
+    ranks |= {token: id for id, token in token_bytes.items() if id not in added_ids}
+    encoding = tiktoken.Encoding(
+        "pocketlm", pat_str=optimize_pattern(pattern), mergeable_ranks=ranks, special_tokens=added
+    )
 
-    def __init__(self, spec: Spec, token_bytes: dict[int, bytes], pattern: str) -> None:
-        added = {token["content"]: token["id"] for token in spec["added_tokens"]}
-        self.always_matched = {t["content"] for t in spec["added_tokens"] if not t["special"]}
-        self.vocab_size, self.uses_nfc = max(token_bytes) + 1, bool(spec.get("normalizer"))
-        added_ids = set(added.values())
-        ranks = {token: id for id, token in token_bytes.items() if id not in added_ids}
-        # SmolLM2 has no token for some bytes. They get placeholder ids, which are then dropped.
-        placeholders = {bytes([byte]): self.vocab_size + byte for byte in range(256)}
-        self.encoding = tiktoken.Encoding(
-            "pocketlm",
-            pat_str=optimize_pattern(pattern),
-            mergeable_ranks=placeholders | ranks,
-            special_tokens=added,
-        )
+    def encode(text: str, allow_special: bool) -> np.ndarray:
+        text = unicodedata.normalize("NFC", text) if spec.get("normalizer") else text
+        allowed = encoding.special_tokens_set if allow_special else not_special
+        ids = encoding.encode_to_numpy(text, allowed_special=allowed, disallowed_special=())
+        return ids[ids < vocab_size]
 
-    def normalize(self, text: str) -> str:
-        return unicodedata.normalize("NFC", text) if self.uses_nfc else text
-
-    def encode(self, text: str, special_tokens: set[str]) -> list[int]:
-        text = self.normalize(text)
-        if allowed := special_tokens | self.always_matched:
-            ids = self.encoding.encode(text, allowed_special=allowed, disallowed_special=())
-        else:
-            ids = self.encoding.encode_ordinary(text)
-        has_placeholder = ids and max(ids) >= self.vocab_size
-        return [id for id in ids if id < self.vocab_size] if has_placeholder else ids
-
-    def encode_to_array(self, text: str, special_tokens: set[str]) -> np.ndarray:
-        """Faster than `encode` for a long text, and slower for a short one."""
-        allowed = special_tokens | self.always_matched
-        ids = self.encoding.encode_to_numpy(
-            self.normalize(text), allowed_special=allowed, disallowed_special=()
-        )
-        return ids[ids < self.vocab_size]
+    return encode
 
 
-class TokenizersBackend:
+def create_tokenizers_encoder(spec: Spec) -> Encoder:
     """For what tiktoken cannot express, such as the SentencePiece vocabulary of Llama 2."""
+    library = import_optional("tokenizers", "tokenizers", "this model's tokenizer")
+    # A special token that is marked `normalized` would match only after a space.
+    added = [t | {"normalized": False} if t["special"] else t for t in spec["added_tokens"]]
+    content = json.dumps(spec | {"added_tokens": added, "truncation": None, "padding": None})
+    with_special, without_special = (library.Tokenizer.from_str(content) for _ in range(2))
+    without_special.encode_special_tokens = True  # that is, as ordinary text
 
-    def __init__(self, spec: Spec) -> None:
-        library = import_optional("tokenizers", "tokenizers", "this model's tokenizer")
-        # A special token that is marked `normalized` would match only after a space.
-        added = [t | {"normalized": False} if t["special"] else t for t in spec["added_tokens"]]
-        content = json.dumps(spec | {"added_tokens": added, "truncation": None, "padding": None})
-        self.with_special = library.Tokenizer.from_str(content)
-        self.without_special = library.Tokenizer.from_str(content)
-        self.without_special.encode_special_tokens = True  # that is, as ordinary text
+    def encode(text: str, allow_special: bool) -> np.ndarray:
+        tokenizer = with_special if allow_special else without_special
+        return np.array(tokenizer.encode(text, add_special_tokens=False).ids, np.uint32)
 
-    def encode(self, text: str, special_tokens: set[str]) -> list[int]:
-        tokenizer = self.with_special if special_tokens else self.without_special
-        return tokenizer.encode(text, add_special_tokens=False).ids
-
-    def encode_to_array(self, text: str, special_tokens: set[str]) -> np.ndarray:
-        return np.array(self.encode(text, special_tokens), np.uint32)
+    return encode
 
 
 def get_stages(component: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -157,14 +138,9 @@ def get_split_pattern(spec: Spec) -> str | None:
     return None
 
 
-CHUNK_SIZE = 200_000  # characters encoded at once; tiktoken fails on a million consecutive spaces
-# The excluded characters follow a letter inside special tokens, which must stay whole.
-LAST_WORD_END = regex.compile(r"(?r)\S(?= )|\p{L}(?=[^\p{L}\p{M}|｜_▁>\]])")
-
-
 class Tokenizer:
     def __init__(
-        self, spec: dict[str, Any], config: dict[str, Any], stop_token_ids: Sequence[int] = ()
+        self, spec: Spec, config: dict[str, Any], stop_token_ids: Sequence[int] = ()
     ) -> None:
         """`spec` is the content of a tokenizer.json, and `config` of a tokenizer_config.json."""
         self.spec, self.config = spec, config
@@ -188,33 +164,31 @@ class Tokenizer:
         self.separator_id = added.get(END_OF_TEXT, self.eos_token_id)  # between documents
 
         self.split_pattern = get_split_pattern(spec)
-        self.backend = (
-            TiktokenBackend(spec, self.token_bytes, self.split_pattern)
-            if self.split_pattern
-            else TokenizersBackend(spec)
-        )
+        if self.split_pattern:
+            self.encode_chunk = create_tiktoken_encoder(spec, self.token_bytes, self.split_pattern)
+        else:
+            self.encode_chunk = create_tokenizers_encoder(spec)
 
     def get_named_token(self, key: str) -> str:
         token = self.config.get(key) or ""
         return token["content"] if isinstance(token, dict) else token
 
     def encode(self, text: str, allow_special: bool = False) -> list[int]:
-        special_tokens = self.special_tokens if allow_special else set()
-        if len(text) > CHUNK_SIZE:
-            return self.encode_to_array(text, special_tokens).tolist()
-        return self.backend.encode(replace_surrogates(text), special_tokens)
+        return self.encode_to_array(text, allow_special).tolist()
 
-    def encode_to_array(self, text: str, special_tokens: set[str]) -> np.ndarray:
-        chunks = split_into_chunks(replace_surrogates(text), CHUNK_SIZE)
-        return np.concatenate([self.backend.encode_to_array(c, special_tokens) for c in chunks])
+    def encode_to_array(self, text: str, allow_special: bool = True) -> np.ndarray:
+        if not text.isascii():  # JSON allows lone surrogates, but UTF-8 does not
+            text = text.encode(errors="replace").decode()
+        chunks = split_into_chunks(text, CHUNK_SIZE)
+        return np.concatenate([self.encode_chunk(chunk, allow_special) for chunk in chunks])
 
     def encode_documents(self, text: str) -> np.ndarray:
         """In a corpus, special tokens count as such, and END_OF_TEXT separates documents."""
         if self.split_pattern and END_OF_TEXT in self.special_tokens and not self.bos_token_ids:
-            return self.encode_to_array(text, self.special_tokens)  # one call is much faster
+            return self.encode_to_array(text)  # one call is much faster
         separator = np.array([self.separator_id, *self.bos_token_ids], np.uint32)
         text = text.replace(END_OF_TEXT + self.decode(self.bos_token_ids), END_OF_TEXT)  # one BOS
-        documents = [self.encode_to_array(d, self.special_tokens) for d in text.split(END_OF_TEXT)]
+        documents = map(self.encode_to_array, text.split(END_OF_TEXT))
         return np.concatenate([part for ids in documents for part in (separator, ids)][1:])
 
     def decode_to_bytes(self, ids: Iterable[int]) -> bytes:
@@ -242,12 +216,7 @@ class Tokenizer:
         write_json(directory / "tokenizer_config.json", config)
 
 
-def replace_surrogates(text: str) -> str:
-    """JSON allows lone surrogates, but UTF-8 does not."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
-
-
-def create_tokenizer(spec: dict[str, Any]) -> Tokenizer:
+def create_tokenizer(spec: Spec) -> Tokenizer:
     """Wrap the result of `train_bpe`."""
     return Tokenizer(spec, {"eos_token": END_OF_TEXT})
 
