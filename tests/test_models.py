@@ -230,8 +230,12 @@ def test_compiled_decoding_equals_eager_decoding(
     """The eager backend traces the same graph as inductor, without the C++ compilation."""
     monkeypatch.setattr("pocketlm.checkpoint.model.MIN_FLOAT16_SIZE", 0)
     monkeypatch.setattr("pocketlm.device.find_missing_compiler", lambda device: None)
-    compile_module = partial(torch.nn.Module.compile, backend="eager", fullgraph=True)
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda module, **_: compile_module(module))
+
+    def compile_module(module, options, original=nn.Module.compile):
+        # Dynamo skips a bare nn.Linear, such as the head, and then `fullgraph` is an error.
+        original(module, backend="eager", fullgraph=type(module) is not nn.Linear)
+
+    monkeypatch.setattr(nn.Module, "compile", compile_module)
     torch.compiler.reset()
     options = dict(ckpt=trained_runs[architecture], device="cpu", quantize=quantize, dtype=dtype)
     texts = [

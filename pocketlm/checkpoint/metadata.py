@@ -72,7 +72,7 @@ def open_checkpoint(name: str, with_weights: bool = True) -> Checkpoint:
         require_weights(base)
         if adapter:
             check_base(source.directory, base)
-    token_ids = {key: content[key] for key in ("bos_token_id", "pad_token_id") if key in content}
+    token_ids = {key: id for key, id in content.items() if key in ("bos_token_id", "pad_token_id")}
     generation_config = read_json(base.directory / "generation_config.json")
     return Checkpoint(source, base, config, tokenizer, adapter, token_ids, generation_config)
 
