@@ -22,6 +22,7 @@ from pocketlm.device import DeviceConfig, has_avx512, is_amd_cpu
 from pocketlm.modeling import Model
 from pocketlm.modeling.fingerprint import is_reference_architecture
 
+ZERO = torch.zeros((), device="cpu")
 onednn_lock = threading.RLock()
 
 
@@ -47,6 +48,8 @@ def optimize_for_training(
 def optimize_for_inference(model: Model, device_config: DeviceConfig) -> None:
     set_attention_kernel(model, select_attention_kernel(device_config))
     replace_modules(model, nn.Dropout, lambda layer: layer if layer.p else nn.Identity())
+    if device_config.device.type == "cpu":
+        set_kernel(model, "norm_kernel", torch.rms_norm, normalize_one_row)
     if device_config == DeviceConfig(torch.device("cpu"), torch.float32) and is_amd_cpu():
         replace_modules(model, nn.Linear, AMDLinear)
 
@@ -69,6 +72,14 @@ def set_kernel(model: nn.Module, name: str, default: object, kernel: Callable[..
     for layer in model.modules():
         if getattr(layer, name, None) is default:
             setattr(layer, name, kernel)
+
+
+def normalize_one_row(hidden: Tensor, shape: Any, weight: Tensor, eps: float) -> Tensor:
+    """On a CPU, torch.rms_norm is a dozen operations, whose overhead dominates for one token."""
+    if hidden.numel() != weight.numel() or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return torch.rms_norm(hidden, shape, weight, eps)
+    mean_square = float(torch.linalg.vector_norm(hidden, dtype=torch.float32)) ** 2 / hidden.numel()
+    return torch.addcmul(ZERO, hidden, weight, value=(mean_square + eps) ** -0.5)
 
 
 def normalize_without_autocast(*arguments: Any) -> Tensor:
