@@ -3,8 +3,8 @@
 python -m examples.grpo
 
 Shao et al. 2024, "DeepSeekMath". The initial model is that of reasoning.py, but half of its
-training answers skip the chain of thought, and it cannot add without one. The reward checks only
-the final number, and the model learns by itself to write out the columns.
+training answers skip the chain of thought, so it often guesses. The reward checks only the final
+number, and that suffices to make the model write out the columns.
 
 Shapes:  P prompts   G samples per prompt   B = P × G   T tokens   V vocabulary size
 """

@@ -145,6 +145,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Teach a model to add, column by column.")
     parser.add_argument("--out", type=Path, default="runs/reasoning", help="run directory")
     parser.add_argument("--steps", type=int, default=200, help="optimizer steps")
+    parser.add_argument("--equal-tokens", action="store_true", help="compare at equal tokens")
     parser.add_argument("--seed", type=int, default=0, help="of the weights and the problems")
     arguments = parser.parse_args(argv)
     if arguments.steps < 1:
@@ -152,13 +153,15 @@ def main(argv: list[str] | None = None) -> None:
     try:
         print("Training two models", flush=True)
         model = train_adder(arguments.out, arguments.steps, 1.0, arguments.seed)
-        print_result("With a chain of thought", model)
+        print_result(f"With a chain of thought, after {arguments.steps} steps", model)
 
-        # Direct answers are shorter, so an equal number of tokens takes more optimizer steps.
-        length_ratio = count_example_tokens(model, True) / count_example_tokens(model, False)
-        steps = round(arguments.steps * length_ratio)
+        steps = arguments.steps
+        if arguments.equal_tokens:  # direct answers are shorter, so they get more optimizer steps
+            ratio = count_example_tokens(model, True) / count_example_tokens(model, False)
+            steps = round(steps * ratio)
         with TemporaryDirectory() as directory:
-            print_result("Without one", train_adder(Path(directory), steps, 0.0, arguments.seed))
+            label = f"Without one, after {steps} steps"
+            print_result(label, train_adder(Path(directory), steps, 0.0, arguments.seed))
         print(f"Try it: python sample.py --ckpt {arguments.out} --chat")
     except pocketlm.UserError as error:
         sys.exit(f"error: {error}")

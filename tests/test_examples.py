@@ -338,7 +338,8 @@ def reasoning_run(run_script, tmp_path_factory):
     with pytest.MonkeyPatch.context() as context:
         context.setattr(reasoning, "BATCH_SIZE", 4)
         context.setattr(reasoning, "TEST_PROBLEM_COUNT", 8)
-        output = run_script("examples.reasoning", "--steps", 80, "--out", directory).stdout
+        flags = "--steps", 80, "--equal-tokens", "--out", directory
+        output = run_script("examples.reasoning", *flags).stdout
     answer, direct_answer = re.findall(r"What is 347 \+ 585\? (.*)", output)
     return SimpleNamespace(
         directory=directory, output=output, answer=answer, direct_answer=direct_answer
@@ -348,14 +349,16 @@ def reasoning_run(run_script, tmp_path_factory):
 def test_reasoning_compares_two_models_at_equal_tokens(reasoning_run):
     assert re.fullmatch(r"(\d\+\d\+\d=\d\d,?)+ so \d+", reasoning_run.answer)
     assert reasoning_run.direct_answer.isdigit()
-    assert reasoning_run.output.count("% of 8 unseen problems") == 2
+    step_counts = re.findall(r"after (\d+) steps: \S+% of 8 unseen", reasoning_run.output)
     model = pocketlm.load_model(reasoning_run.directory)
     assert len(model.tokenizer.encode("347 585")) == 7  # one token per digit
-    for show_work in True, False:
+    token_counts = []
+    for show_work, steps in zip([True, False], step_counts, strict=True):
         records = [reasoning.make_record(reasoning.EXAMPLE_PROBLEM, show_work)]
         base = reasoning_run.directory
         [example] = pocketlm.finetune_model("sft", base=base, records=records, dry_run=True)
-        assert reasoning.count_example_tokens(model, show_work) == example["token_count"]
+        token_counts.append(int(steps) * example["token_count"])
+    assert token_counts[0] == pytest.approx(token_counts[1], rel=0.005)
 
 
 def test_reasoning_run_answers_each_turn_of_a_chat(reasoning_run, run_script):
