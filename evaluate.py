@@ -17,11 +17,10 @@ from pocketlm import multiple_choice, train
 from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.checkpoint.model import load_for_inference
 from pocketlm.cli import CheckpointSettings, ColumnSettings, Precision, option
-from pocketlm.data.batch import Batch
+from pocketlm.data.batch import MAX_ROW_LENGTH, Batch, pack_examples, split_into_rows
 from pocketlm.data.columns import Columns
 from pocketlm.data.corpus import Corpus
 from pocketlm.data.files import find_files, is_text_file
-from pocketlm.data.packing import MAX_ROW_LENGTH, pack_examples, split_into_rows
 from pocketlm.data.questions import QUESTION_KEYS, Question, is_question, read_questions
 from pocketlm.data.readers import RECORD_SUFFIXES, get_suffix, read_first_record
 from pocketlm.data.records import ParsedRecord, load_records

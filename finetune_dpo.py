@@ -18,8 +18,7 @@ from torch.nn import functional as F
 from pocketlm import distributed
 from pocketlm.checkpoint.model import save_model
 from pocketlm.cli import Arguments, option
-from pocketlm.data.batch import Batch
-from pocketlm.data.packing import pack_examples
+from pocketlm.data.batch import Batch, pack_examples
 from pocketlm.data.sft import Example
 from pocketlm.device import DeviceConfig
 from pocketlm.errors import UserError
@@ -60,13 +59,13 @@ class DpoSettings(LoraSettings):
 
 
 def load_policy(
-    dataset: finetuning.FinetuningInputs, settings: DpoSettings, run: Run[DpoSettings]
+    inputs: finetuning.FinetuningInputs, settings: DpoSettings, run: Run[DpoSettings]
 ) -> tuple[Model, DpoSettings, Callable[[Path], None]]:
     if not settings.full:
-        return load_lora_model(dataset, settings, run)
+        return load_lora_model(inputs, settings, run)
     if lora_flags := sorted(run.arguments.keys() & {"rank", "alpha", "targets", "quantize"}):
         raise UserError(f"--full trains no adapter; omit --{lora_flags[0]}")
-    checkpoint = dataset.checkpoint
+    checkpoint = inputs.checkpoint
     # Dropout in the policy but not in the reference would bias the margins.
     dropout = run.arguments.get("dropout", 0.0)
     lr = settings.lr or 0.006 / checkpoint.config.width
@@ -79,15 +78,13 @@ def score_reference(
     model: Model, pairs: list[Example], batch_size: int, device_config: DeviceConfig
 ) -> dict[Example, float]:
     """Precompute each pair's reference log-ratio, so that training needs no second model."""
-    rows = finetuning.split_into_micro_batches(
-        pairs, batch_size, finetuning.get_max_row_length(model, device_config)
-    )
+    max_row_length = finetuning.get_max_row_length(model, device_config)
+    rows = finetuning.split_into_micro_batches(pairs, batch_size, max_row_length)
     log_ratios, shard = dict.fromkeys(pairs, 0.0), distributed.shard_by_rank(rows)
     with ProgressBar("Scoring the reference model", len(shard), "batch") as progress:
         for row in shard:
-            scores = losses.compute_sequence_log_probabilities(
-                model, pack_examples(row), device_config
-            )
+            batch = pack_examples(row)
+            scores = losses.compute_sequence_log_probabilities(model, batch, device_config)
             log_ratios.update(zip(row, compute_log_ratios(scores).tolist(), strict=True))
             progress.update(1)
     return dict(zip(pairs, distributed.all_reduce_sum(*log_ratios.values()), strict=True))
@@ -95,9 +92,10 @@ def score_reference(
 
 def finetune_dpo(arguments: Arguments) -> TrainingResult:
     with open_run(DpoSettings, arguments) as run:
-        dataset, settings = finetuning.prepare_finetuning(run)
-        model, settings, save = load_policy(dataset, settings, run)
-        device_config, pairs = run.device_config, dataset.training + dataset.validation
+        # Read the pairs, render each answer with the chat template, and tokenize it.
+        inputs, settings = finetuning.prepare_finetuning(run)
+        model, settings, save = load_policy(inputs, settings, run)
+        device_config, pairs = run.device_config, inputs.training + inputs.validation
         reference = score_reference(model, pairs, settings.batch_size, device_config)
 
         def pack_pairs(row: Sequence[Example], use_buckets: bool = False) -> Batch:
@@ -124,8 +122,13 @@ def finetune_dpo(arguments: Arguments) -> TrainingResult:
             loss_sum, correct_count, pair_count = distributed.all_reduce_sum(*sums)
             return {"loss": loss_sum / pair_count, "accuracy": correct_count / pair_count}
 
-        data = finetuning.start_run(run, settings, model, dataset, pack_pairs)
-        return train(model, run, *data, save, compute_loss, evaluate)
+        tokenizer = inputs.checkpoint.tokenizer
+        get_batches, validation, prompt = finetuning.start_run(
+            run, settings, model, inputs, collate=pack_pairs
+        )
+        return train(
+            model, run, tokenizer, get_batches, validation, prompt, save, compute_loss, evaluate
+        )
 
 
 def main(argv: list[str] | None = None) -> None:

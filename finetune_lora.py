@@ -88,11 +88,13 @@ class LoraSettings(config.FinetuneSettings):
 Settings = TypeVar("Settings", bound=LoraSettings)
 
 
-def resolve_lora_settings(
-    dataset: finetuning.FinetuningInputs, settings: Settings, run: Run[Any]
-) -> Settings:
+def load_lora_model(
+    inputs: finetuning.FinetuningInputs, settings: Settings, run: Run[Any]
+) -> tuple[Model, Settings, Callable[[Path], None]]:
+    """Return the base model with LoRA layers, the resolved settings, and a function that saves."""
+    checkpoint, device_config = inputs.checkpoint, run.device_config
     # If --base is an adapter, it is trained further, so the result is still one adapter.
-    if adapter := dataset.checkpoint.adapter:
+    if adapter := checkpoint.adapter:
         if keys := sorted(run.arguments.keys() & {"rank", "alpha", "targets"}):
             raise UserError(f"--base is an adapter, which has its own {keys[0]}; omit --{keys[0]}")
         targets = list(adapter.matrices)
@@ -101,30 +103,22 @@ def resolve_lora_settings(
             settings = replace(settings, quantize="nf4")
     if settings.quantize and "activation_checkpointing" not in run.arguments and not run.stored:
         settings = replace(settings, activation_checkpointing=True)  # or activations would dominate
-    default_lr = 0.3 / dataset.checkpoint.config.width if dataset.is_small_dataset else 2e-4
-    return replace(settings, lr=settings.lr or default_lr)
+    default_lr = 0.3 / checkpoint.config.width if inputs.is_small_dataset else 2e-4
+    settings = replace(settings, lr=settings.lr or default_lr)
 
-
-def load_lora_model(
-    dataset: finetuning.FinetuningInputs, settings: Settings, run: Run[Any]
-) -> tuple[Model, Settings, Callable[[Path], None]]:
-    """Return the base model with LoRA layers, the resolved settings, and a function that saves."""
-    checkpoint, device_config = dataset.checkpoint, run.device_config
-    settings = resolve_lora_settings(dataset, settings, run)
     model = load_weights(replace(checkpoint, adapter=None), device_config, settings.quantize)
     if device_config.dtype != torch.float32:
         center_logits(model)
     device.set_seed(settings.seed, device_config.device)
     layers = add_lora(model, settings.targets, settings.rank, settings.alpha, settings.dropout)
-    if checkpoint.adapter:
+    if adapter:
         for name, layer in layers.items():
-            a, b = checkpoint.adapter.get_factors(name, (len(layer.b), layer.a.shape[1]))
+            a, b = adapter.get_factors(name, (len(layer.b), layer.a.shape[1]))
             layer.a.data, layer.b.data = a.float(), b.float()
     model.to(device_config.device).eval()
     trainable, total = count_parameters(model, trainable_only=True), count_parameters(model)
-    progress.logger.info(
-        f"Training {trainable:,} of {total:,} parameters ({trainable / total:.2%})"
-    )
+    fraction = trainable / total
+    progress.logger.info(f"Training {trainable:,} of {total:,} parameters ({fraction:.2%})")
 
     def save(directory: Path) -> None:
         matrices: dict[str, Any] = {name: (layer.a, layer.b) for name, layer in layers.items()}
@@ -137,15 +131,17 @@ def load_lora_model(
 
 def finetune_lora(arguments: Arguments) -> TrainingResult:
     with open_run(LoraSettings, arguments) as run:
-        dataset, settings = finetuning.prepare_finetuning(run)
-        model, settings, save = load_lora_model(dataset, settings, run)
+        # Read the records, render each with the chat template, and tokenize it.
+        inputs, settings = finetuning.prepare_finetuning(run)
+        model, settings, save = load_lora_model(inputs, settings, run)
         if count_parameters(model) < finetuning.SMALL_MODEL_PARAMETERS and not settings.quantize:
             progress.logger.info(
                 "LoRA freezes the embedding and the head, so it cannot learn tokens that the base "
                 "never saw. For a model this small, finetune_sft.py reaches a lower loss."
             )
-        data = finetuning.start_run(run, settings, model, dataset)
-        return train(model, run, *data, export=save)
+        # Each step packs its examples into rows, whose targets are the answers' tokens only.
+        get_batches, validation, prompt = finetuning.start_run(run, settings, model, inputs)
+        return train(model, run, inputs.checkpoint.tokenizer, get_batches, validation, prompt, save)
 
 
 def main(argv: list[str] | None = None) -> None:

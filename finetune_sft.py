@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from pocketlm.checkpoint.model import save_model
 from pocketlm.cli import Arguments, option
-from pocketlm.modeling import Model, count_parameters
+from pocketlm.modeling import count_parameters
 from pocketlm.train import train
 from pocketlm.training import command, finetuning
 from pocketlm.training.config import FinetuneSettings
@@ -29,23 +29,21 @@ class SftSettings(FinetuneSettings):
         return True
 
 
-def resolve_optimizer(settings: SftSettings, model: Model) -> SftSettings:
-    """Default to Muon for a small model, else to AdamW with a low `lr` that limits forgetting."""
-    is_small = count_parameters(model) < finetuning.SMALL_MODEL_PARAMETERS
-    optimizer = settings.optimizer or ("muon" if is_small else "adamw")
-    lr = settings.lr or (0.4 if is_small else 0.05) / model.config.width
-    return replace(settings, optimizer=optimizer, lr=lr)
-
-
 def finetune_sft(arguments: Arguments) -> TrainingResult:
     with open_run(SftSettings, arguments) as run:
-        dataset, settings = finetuning.prepare_finetuning(run)
-        checkpoint = dataset.checkpoint
+        # Read the records, render each with the chat template, and tokenize it.
+        inputs, settings = finetuning.prepare_finetuning(run)
+        checkpoint = inputs.checkpoint
         model = finetuning.load_trainable_model(checkpoint, run.device_config, settings.dropout)
-        settings = resolve_optimizer(settings, model)
+        # Default to Muon for a small model, else to AdamW with a low `lr` that limits forgetting.
+        is_small = count_parameters(model) < finetuning.SMALL_MODEL_PARAMETERS
+        optimizer = settings.optimizer or ("muon" if is_small else "adamw")
+        lr = settings.lr or (0.4 if is_small else 0.05) / model.config.width
+        settings = replace(settings, optimizer=optimizer, lr=lr)
         save = partial(save_model, model=model, tokenizer=checkpoint.tokenizer, parent=checkpoint)
-        data = finetuning.start_run(run, settings, model, dataset)
-        return train(model, run, *data, export=save)
+        # Each step packs its examples into rows, whose targets are the answers' tokens only.
+        get_batches, validation, prompt = finetuning.start_run(run, settings, model, inputs)
+        return train(model, run, checkpoint.tokenizer, get_batches, validation, prompt, save)
 
 
 def main(argv: list[str] | None = None) -> None:

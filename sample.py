@@ -127,13 +127,13 @@ def stream_text(
     """Fill in `completions`, and yield (index, text) as the text is generated."""
     tokenizer, prompts = engine.tokenizer, [c.prompt_token_ids for c in completions]
     finished: set[int] = set()
-    # A chat reuses the engine's cache from turn to turn.
+    # The engine batches prompts, reuses a chat's cache and speculates. Both paths draw each token
+    # with `sample_next_tokens`; --no-speculate --device cpu --dtype float32 selects `generate`.
     if len(prompts) > 1 or is_chat or engine.is_faster_for_one_prompt(config):
         tokens = engine.generate(prompts, config, finished)
     else:
-        tokens = (
-            (0, t) for t in generate(engine.model, tokenizer, prompts[0], config, engine.generator)
-        )
+        token_ids = generate(engine.model, tokenizer, prompts[0], config, engine.generator)
+        tokens = ((0, token) for token in token_ids)
     detokenizers = [Detokenizer(tokenizer, config.stop, is_chat) for _ in prompts]
     for index, token in tokens:
         completion, is_stop_token = completions[index], token in tokenizer.stop_token_ids
@@ -224,9 +224,8 @@ def main(argv: list[str] | None = None) -> None:
                 encoded = [encoder.encode(record.prompt, config, record.tools) for record in chunk]
                 completions = complete_prompts(engine, encoded, config, settings.batch_size)
                 for record, result in zip(chunk, completions, strict=True):
-                    line = record.format_result(
-                        result.text, result.finish_reason == "stop", config.thinking
-                    )
+                    is_stopped = result.finish_reason == "stop"
+                    line = record.format_result(result.text, is_stopped, config.thinking)
                     process.print_text(line)
         elif settings.instruction:
             conversation = [*system, messages.make_user_message(text, settings.input)]

@@ -9,7 +9,7 @@ Shapes:  B batch size   T sequence length   V vocabulary size
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,7 @@ def get_batch(tokens: np.ndarray, starts: Sequence[int], length: int) -> Batch:
 
 def compute_loss(logits: Tensor, batch: Batch, settings: LoopSettings) -> Tensor:
     """Return the cross-entropy, -log P(target), summed over the targets of the batch."""
+    # This equals F.cross_entropy(reduction="none"), in less memory. IGNORE_INDEX has a loss of 0.
     return losses.cross_entropy(logits, batch.targets, settings.label_smoothing).sum()
 
 
@@ -76,6 +77,7 @@ def train_step(
         skip_all_reduce = distributed.get_world_size() > 1 and batch is not batches[-1]
         with model.no_sync() if skip_all_reduce else nullcontext():
             with autocast(run.device_config):  # matrix products in 16 bits, if that is faster
+                # The layout is `positions`, `mask` and `predict_at`, which only fine-tuning sets.
                 logits = model(batch.tokens, **batch.get_layout())  # (B, T, V)
                 loss = loss_function(logits, batch, run.settings) / term_count
             del logits  # the largest tensor, which the backward pass does not need
@@ -85,7 +87,7 @@ def train_step(
     scaler.unscale_(optimizer)  # clipping applies to the unscaled gradients
     grad_norm = nn.utils.clip_grad_norm_(model.parameters(), run.settings.clip or math.inf)
     for group in optimizer.param_groups:
-        group["lr"] = lr * group["lr_scale"]
+        group["lr"] = lr * group["lr_scale"]  # which is 1, except for the embedding and the head
     scaler.step(optimizer)  # optimizer.step(), unless a float16 gradient has overflowed
     scaler.update()
     model.zero_grad()
@@ -117,11 +119,11 @@ def evaluate(
 
 
 def save_checkpoint(
-    model: Model, optimizer: Any, scaler: Any, export: Callable[[Path], None], run: Run[Any]
+    model: Model, optimizer: Any, scaler: Any, save_weights: Callable[[Path], None], run: Run[Any]
 ) -> None:
-    """Save all that a step changes. `export` writes the model alone, if it is the best so far."""
+    """Write resume.safetensors, and call `save_weights` if the model is the best so far."""
     tensors = optim.get_trained_tensors(model) | optim.flatten_state(optimizer, model)
-    run.save(tensors, scaler.state_dict(), export)
+    run.save(tensors, scaler.state_dict(), save_weights)
 
 
 def load_checkpoint(model: Model, optimizer: Any, scaler: Any, run: Run[Any]) -> None:
@@ -139,7 +141,7 @@ def train(
     get_batches: Callable[[int], list[Batch]],  # step -> this process's micro-batches
     validation_batches: list[Batch],
     preview_prompt: list[int],  # continued at each evaluation
-    export: Callable[[Path], None],
+    save_weights: Callable[[Path], None],  # writes the model or the adapter to a directory
     loss_function: LossFunction = compute_loss,
     evaluate_function: Callable[..., dict[str, float]] = evaluate,
 ) -> TrainingResult:
@@ -153,10 +155,13 @@ def train(
     scaler = torch.amp.GradScaler(device.type, 2**10, growth_interval=200, enabled=is_float16)
     if run.step:
         load_checkpoint(model, optimizer, scaler, run)
-    save = partial(save_checkpoint, model, optimizer, scaler, export, run)
+    save = partial(save_checkpoint, model, optimizer, scaler, save_weights, run)
 
     if use_compile:
-        loss_function = acceleration.compile_blocks_and_loss(model, loss_function, settings)
+        dynamic = None if settings.has_fixed_shapes else True  # or each new length would recompile
+        for block in model.get_blocks():  # all blocks share one compiled graph
+            block.compile(dynamic=dynamic)
+        loss_function = torch.compile(loss_function, dynamic=dynamic)
     parallel_model: nn.Module = model
     if (world_size := distributed.get_world_size()) > 1:  # DDP averages the processes' gradients
         parallel_model = acceleration.wrap_in_ddp(model, run, save)
@@ -165,7 +170,7 @@ def train(
         run_step = acceleration.capture_step(run_step, optimizer, device)
 
     model.train()
-    with metrics.MetricsLogger(run, model, validation_batches) as log:
+    with closing(metrics.MetricsLogger(run, model, validation_batches)) as log:
         for step in itertools.count(run.step):  # the number of completed steps
             run.update_progress(step, log.estimate_evaluation_seconds())
             is_last_step = step >= settings.steps or run.is_timed_out
@@ -225,7 +230,7 @@ def pretrain(arguments: dict[str, Any]) -> TrainingResult:
         # 3. The tokens: two arrays of ids, mapped from disk as they may exceed the memory.
         training_tokens, validation_tokens = corpus.tokenize(tokenizer)
 
-        # 4. The model: a GPT or a Llama with random weights, or with the checkpoint's.
+        # 4. The model: the checkpoint's, or a new one. pocketlm.modeling.MODELS lists the classes.
         model = presets.create_model(settings, tokenizer, checkpoint, run.device_config)
 
         # 5. The batches, and the loop.
@@ -242,8 +247,8 @@ def pretrain(arguments: dict[str, Any]) -> TrainingResult:
         windows = get_validation_windows(len(held_out), settings)
         validation_batches = [get_batch(held_out, starts, length) for starts, length in windows]
         prompt = tokenizer.bos_token_ids + tokenizer.encode(statistics.prompt or "\n")
-        export = partial(save_model, model=model, tokenizer=tokenizer, parent=checkpoint)
-        return train(model, run, tokenizer, get_batches, validation_batches, prompt, export)
+        save_weights = partial(save_model, model=model, tokenizer=tokenizer, parent=checkpoint)
+        return train(model, run, tokenizer, get_batches, validation_batches, prompt, save_weights)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -43,12 +43,7 @@ if TYPE_CHECKING:
     from pocketlm import keywords as types  # a stub, from which editors complete the keywords
 
 __all__ = ["Completion", "TrainingResult", "UserError"]
-MEMORY_KEYWORDS = {
-    "texts": "data",
-    "records": "data",
-    "val_texts": "val_data",
-    "val_records": "val_data",
-}
+MEMORY_KEYWORDS = dict(texts="data", records="data", val_texts="val_data", val_records="val_data")
 FINETUNING_METHODS = {
     "lora": (finetune_lora.LoraSettings, finetune_lora.finetune_lora),
     "sft": (finetune_sft.SftSettings, finetune_sft.finetune_sft),
@@ -61,9 +56,8 @@ training_lock = threading.RLock()  # a run seeds torch's global generator, so ru
 def parse_call(settings_class: Any, given: Any) -> Iterator[Arguments]:
     """Validate the keywords, and run the block with the errors and the grad mode of a script."""
     names = get_flag_fields(settings_class).keys()
-    check_keywords(
-        given, [*names, *(key for key, flag in MEMORY_KEYWORDS.items() if flag in names)]
-    )
+    memory_names = [key for key, flag in MEMORY_KEYWORDS.items() if flag in names]
+    check_keywords(given, [*names, *memory_names])
     keywords = {name: value for name, value in given.items() if value is not None}
     if isinstance(keywords.get("resume"), bool):
         keywords["resume"] = LATEST if keywords["resume"] else None
@@ -71,13 +65,10 @@ def parse_call(settings_class: Any, given: Any) -> Iterator[Arguments]:
         with tempfile.TemporaryDirectory() as directory:
             # Data from memory passes through a file, so that it is read by the same rules.
             for name in sorted(keywords.keys() & MEMORY_KEYWORDS.keys()):
-                if MEMORY_KEYWORDS[name] in keywords:
-                    raise UserError(
-                        f"{name} replaces {MEMORY_KEYWORDS[name]}; give only one source"
-                    )
-                path = Path(directory, f"{name}.jsonl")
-                write_items(path, name, keywords.pop(name))
-                keywords[MEMORY_KEYWORDS[name]] = path
+                if (flag := MEMORY_KEYWORDS[name]) in keywords:
+                    raise UserError(f"{name} replaces {flag}; give only one source")
+                keywords[flag] = Path(directory, f"{name}.jsonl")
+                write_items(keywords[flag], name, keywords.pop(name))
             yield parse_keywords(settings_class, keywords)
 
 
@@ -192,9 +183,9 @@ class LanguageModel:
         return self._model
 
     def _parse_keywords(
-        self, keywords: Any, *other_names: str
+        self, keywords: Any, *extra: str
     ) -> tuple[GenerationConfig, GenerateSettings]:
-        check_keywords(keywords, [*get_flag_fields(GenerationConfig), "seed", *other_names])
+        check_keywords(keywords, [*get_flag_fields(GenerationConfig), "seed", "batch_size", *extra])
         arguments = parse_keywords(GenerateSettings, keywords)
         config = create_generation_config(self._checkpoint.get_sampling_defaults() | arguments)
         return config, GenerateSettings(**arguments)
@@ -220,7 +211,7 @@ class LanguageModel:
             self._idle_engines.append(engine)
 
     def _complete(self, prompt: Any, keywords: Any, *other_names: str) -> list[Completion]:
-        config, settings = self._parse_keywords(keywords, "batch_size", *other_names)
+        config, settings = self._parse_keywords(keywords, *other_names)
         prompts = [prompt] if is_single_prompt(prompt) else prompt
         prompts = [item for item in prompts for _ in range(settings.num_samples)]
         encoded = [self._encode(item, config) for item in prompts]
@@ -254,15 +245,16 @@ class LanguageModel:
 
     def stream(self, prompt: Prompt, **keywords: Unpack[types.Generate]) -> Iterator[str]:
         """Yield the continuation of a text, or the answer to a list of messages, in pieces."""
-        config, settings = self._parse_keywords(keywords, "batch_size")
-        completion, is_chat = Completion(self._encode(prompt, config)), not isinstance(prompt, str)
+        config, settings = self._parse_keywords(keywords)
+        ids = self._encode(prompt, config)  # before the first piece, so that the call validates
+        return self._stream(ids, config, settings.seed, is_chat=not isinstance(prompt, str))
 
-        def generate_pieces() -> Iterator[str]:  # nested, so that the call itself validates
-            with self._acquire_engine(settings.seed, is_chat) as engine:
-                pieces = sample.stream_text(engine, [completion], config, is_chat)
-                yield from (text for _, text in pieces if text)
-
-        return generate_pieces()
+    def _stream(
+        self, ids: list[int], config: GenerationConfig, seed: int | None, is_chat: bool
+    ) -> Iterator[str]:
+        with self._acquire_engine(seed, is_chat) as engine:
+            pieces = sample.stream_text(engine, [Completion(ids)], config, is_chat)
+            yield from (text for _, text in pieces if text)
 
     def chat(
         self,
@@ -273,11 +265,9 @@ class LanguageModel:
         """Return the assistant's message, with any `tool_calls` and `reasoning_content`."""
         if isinstance(messages, str):
             raise UserError('messages is a string; pass [{"role": "user", "content": "..."}]')
-        config, settings = self._parse_keywords(keywords, "batch_size")
-        completion = Completion(self._encode(messages, config, tools))
-        with self._acquire_engine(settings.seed, is_chat=True) as engine:
-            list(sample.stream_text(engine, [completion], config, is_chat=True))
-        return parse_response(completion.text, config.thinking, has_tools=bool(tools))
+        config, settings = self._parse_keywords(keywords)
+        pieces = self._stream(self._encode(messages, config, tools), config, settings.seed, True)
+        return parse_response("".join(pieces), config.thinking, has_tools=bool(tools))
 
     def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[list[float]]:
         with translate_errors(LoadSettings.memory_advice):

@@ -5,8 +5,6 @@ import shutil
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,9 +15,6 @@ from pocketlm.errors import UserError
 from pocketlm.progress import logger
 
 MIN_FLOPS_TO_COMPILE = 1e16  # compiling takes tens of seconds, which only a long run recovers
-# Dense 16-bit FLOP/s from NVIDIA's data sheets. The first key found in the GPU's name applies.
-PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12}
-PEAK_FLOPS |= {"A100": 312e12, "V100": 125e12, "Tesla T4": 65e12}
 
 
 @dataclass(frozen=True)
@@ -79,16 +74,13 @@ def find_cuda_error(device: torch.device) -> str | None:
 def get_fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-    return torch.bfloat16 if device.type == "cpu" and has_native_bfloat16() else torch.float32
-
-
-def has_native_bfloat16() -> bool:
-    """Whether the CPU has bfloat16 instructions. Emulation is many times slower than float32."""
+    # Without bfloat16 instructions, a CPU emulates them, many times slower than float32.
     features = torch.cpu.get_capabilities()
     is_native = features.get("avx512_bf16") or features.get("amx_bf16")
     # oneDNN, which runs the products, may be absent or limited by ONEDNN_MAX_CPU_ISA.
-    has_kernel = torch.backends.mkldnn.is_available() and is_native
-    return bool(has_kernel and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    has_kernel = device.type == "cpu" and torch.backends.mkldnn.is_available() and is_native
+    is_fast = has_kernel and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.bfloat16 if is_fast else torch.float32
 
 
 def has_avx512() -> bool:
@@ -97,11 +89,6 @@ def has_avx512() -> bool:
 
 def is_amd_cpu() -> bool:
     return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-
-
-def get_peak_flops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((flops for key, flops in PEAK_FLOPS.items() if key in name), None)
 
 
 def find_missing_compiler(device: torch.device) -> str | None:
@@ -130,15 +117,6 @@ def autocast(device_config: DeviceConfig) -> torch.autocast:
     is_mixed = device_config.dtype != torch.float32
     dtype = device_config.dtype if is_mixed else None
     return torch.autocast(device_config.device.type, dtype, enabled=is_mixed)
-
-
-@contextmanager
-def use_device(device: torch.device) -> Iterator[None]:
-    """Make `device` current, and restore the caller's device and random state on exit."""
-    indices = [] if device.type == "cpu" else [device.index or 0]
-    with torch.random.fork_rng(indices, device_type=device.type if indices else "cuda"):
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            yield
 
 
 def set_seed(seed: int, device: torch.device) -> None:

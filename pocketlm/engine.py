@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pocketlm.data.packing import get_common_prefix_length
+from pocketlm.data.batch import get_common_prefix_length
 from pocketlm.device import should_compile
 from pocketlm.generation_config import GenerationConfig
 from pocketlm.modeling import Model

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pocketlm.data.packing import MAX_ROW_LENGTH, pack_examples, split_into_rows
+from pocketlm.data.batch import MAX_ROW_LENGTH, pack_examples, split_into_rows
 from pocketlm.data.questions import Question
 from pocketlm.data.sft import Example, TokenizedSequence
 from pocketlm.device import DeviceConfig

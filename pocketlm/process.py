@@ -26,6 +26,7 @@ from pocketlm.errors import UserError, translate_errors
 from pocketlm.progress import logger
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
 CGROUP_FILES = [  # limit and usage, in cgroup v2 and v1
     ("memory.max", "memory.current"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
@@ -35,11 +36,6 @@ CGROUP_FILES = [  # limit and usage, in cgroup v2 and v1
 def escape_control_characters(text: str) -> str:
     """Keep data and generated text from sending escape sequences to the terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
-
-
-def unescape_text(text: str) -> str:
-    r"""A shell passes \n, \t and \\ as two characters each."""
-    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), text)
 
 
 def print_text(text: str, end: str = "\n") -> None:
@@ -76,8 +72,8 @@ def run_command(
     try:
         with translate_errors(settings_class.memory_advice):
             arguments = parse_arguments(settings_class, argv, defaults)
-            if "stop" in arguments:
-                arguments["stop"] = [unescape_text(text) for text in arguments["stop"]]
+            for index, text in enumerate(arguments.get("stop", ())):  # a shell leaves \n escaped
+                arguments["stop"][index] = re.sub(r"\\[nt\\]", lambda m: ESCAPES[m[0]], text)
             yield arguments
     except UserError as error:
         sys.exit(escape_control_characters(f"error: {error}".replace("\n", " ")))

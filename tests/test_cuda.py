@@ -28,7 +28,7 @@ from pocketlm.tokenization.bpe import train_bpe
 from pocketlm.tokenization.tokenizer import create_tokenizer
 from pocketlm.training import acceleration
 from pocketlm.training.presets import PRESETS
-from pocketlm.training.state import read_stored_run
+from pocketlm.training.run import read_stored_run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

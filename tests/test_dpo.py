@@ -6,13 +6,13 @@ import torch
 
 from finetune_dpo import compute_dpo_losses, compute_log_ratios
 from helpers import CPU_FLOAT32, load_checkpoint, randomize_weights, read_metric, write_records
+from pocketlm.data.batch import pack_examples
 from pocketlm.data.columns import Columns
-from pocketlm.data.packing import pack_examples
 from pocketlm.data.records import load_records
 from pocketlm.data.sft import tokenize_records
 from pocketlm.tokenization.chat_template import ChatTemplate
 from pocketlm.training.losses import compute_sequence_log_probabilities
-from pocketlm.training.state import read_stored_run
+from pocketlm.training.run import read_stored_run
 from reference_models import load_reference_model
 
 PAIRS = [

@@ -24,7 +24,7 @@ from helpers import (
     require_pretrained,
     write_records,
 )
-from pocketlm.data.packing import pack_examples, split_into_rows
+from pocketlm.data.batch import pack_examples, split_into_rows
 from pocketlm.data.records import split_train_validation
 from pocketlm.data.sft import Example, TokenizedSequence
 from pocketlm.device import DeviceConfig

@@ -21,8 +21,8 @@ from helpers import (
     require_data_file,
     write_records,
 )
+from pocketlm.data.batch import pack_examples
 from pocketlm.data.columns import Columns
-from pocketlm.data.packing import pack_examples
 from pocketlm.data.questions import Question
 from pocketlm.errors import UserError
 from pocketlm.evaluate import EvaluateSettings, evaluate, find_data, load_questions

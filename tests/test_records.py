@@ -37,7 +37,7 @@ from pocketlm.process import print_text
 from pocketlm.tokenization.bpe import END_OF_TEXT, train_bpe
 from pocketlm.tokenization.chat_template import ChatTemplate
 from pocketlm.tokenization.tokenizer import create_tokenizer
-from pocketlm.training.finetuning import load_dataset
+from pocketlm.training.finetuning import load_inputs
 
 CASES = Path(__file__).parent / "cases"
 USER, ANSWER = {"role": "user", "content": "加法\n1, 0.5"}, {"role": "assistant", "content": "1.50"}
@@ -772,8 +772,8 @@ def test_the_split_depends_on_the_records_and_not_on_the_date_or_their_order():
     for day in 1, 2:
         random.Random(day).shuffle(records)
         settings = SftSettings(base=str(base), data=[write_records("a.jsonl", records)])
-        dataset = load_dataset(settings, {}, date(2020, 2, day))
-        texts = [format_example(e, dataset.checkpoint.tokenizer) for e in dataset.validation]
+        inputs = load_inputs(settings, {}, date(2020, 2, day))
+        texts = [format_example(e, inputs.checkpoint.tokenizer) for e in inputs.validation]
         splits.append({text.partition(f"0{day} Feb 2020")[2] for text in texts})
     assert splits[0] == splits[1] and len(splits[0]) == 5
 

@@ -27,7 +27,7 @@ from helpers import (
     write_records,
 )
 from pocketlm import storage
-from pocketlm.training.state import read_stored_run
+from pocketlm.training.run import read_stored_run
 
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)

@@ -11,17 +11,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
-from pocketlm import distributed
-from pocketlm.data.batch import (
-    get_permutation,
-    get_step_indices,
-    split_into_groups,
-)
+from pocketlm import distributed, storage
+from pocketlm.data.batch import get_permutation, get_step_indices, split_into_groups
 from pocketlm.data.columns import Columns
 from pocketlm.data.corpus import (
     MIN_VALIDATION_BYTES,
@@ -35,13 +31,6 @@ from pocketlm.data.readers import get_suffix
 from pocketlm.errors import UserError
 from pocketlm.process import map_in_threads
 from pocketlm.progress import ProgressBar, logger
-from pocketlm.storage import (
-    get_cache_directory,
-    hash_files,
-    read_json,
-    write_atomically,
-    write_json,
-)
 from pocketlm.tokenization.bpe import END_OF_TEXT, train_bpe
 from pocketlm.tokenization.tokenizer import (
     CHUNK_SIZE,
@@ -49,9 +38,7 @@ from pocketlm.tokenization.tokenizer import (
     create_tokenizer,
     split_into_chunks,
 )
-
-if TYPE_CHECKING:
-    from pocketlm.training.config import TrainSettings
+from pocketlm.training.config import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -68,7 +55,7 @@ def count_windows(token_count: int, context: int) -> int:
 
 
 def get_training_starts(
-    step: int, token_count: int, settings: "TrainSettings", is_too_short: bool
+    step: int, token_count: int, settings: TrainSettings, is_too_short: bool
 ) -> tuple[list[int], int]:
     """Return the start of each of this process's windows in a step, and their length."""
     length, seed = min(settings.context, token_count - 1), settings.seed
@@ -83,7 +70,7 @@ def get_training_starts(
 
 
 def get_validation_windows(
-    token_count: int, settings: "TrainSettings"
+    token_count: int, settings: TrainSettings
 ) -> Sequence[tuple[Sequence[int], int]]:
     """Return the starts and length of this process's batches: all windows, or an even sample."""
     length = min(settings.context, token_count - 1)
@@ -97,7 +84,7 @@ def get_validation_windows(
 
 
 class PretrainingData:
-    def __init__(self, settings: "TrainSettings") -> None:
+    def __init__(self, settings: TrainSettings) -> None:
         data, encoding, clean = settings.data, settings.encoding, settings.clean
         roles = Columns(settings.columns)
         files = find_text_files(data, encoding, roles) if data else get_default_corpus_files()
@@ -108,7 +95,7 @@ class PretrainingData:
         self.validation = Corpus(val_files, encoding, clean, roles)
         self.val_share = 0 if val_files else settings.val_share
         self.file_stats = self.get_file_stats()
-        self.fingerprint = hash_files(files) + hash_files(val_files)
+        self.fingerprint = storage.hash_files(files) + storage.hash_files(val_files)
         suffixes = [get_suffix(path) for path in files + val_files]
         options = [encoding, clean, [*settings.columns], self.val_share]
         self.cache_key = [self.fingerprint, suffixes, *options]
@@ -195,7 +182,7 @@ class PretrainingData:
         self.statistics = CorpusStatistics(**values)
         return self.statistics
 
-    def train_tokenizer(self, settings: "TrainSettings") -> Tokenizer:
+    def train_tokenizer(self, settings: TrainSettings) -> Tokenizer:
         merges, vocab_size = settings.merges, settings.vocab_size
         merges = 0 if settings.tokenizer == "char" else vocab_size if merges is None else merges
         key = [self.cache_key, merges, vocab_size]
@@ -252,17 +239,18 @@ def get_cache_entry(
 ) -> tuple[list[Path], dict[str, Any]]:
     """Return an entry's files and metadata. On a miss, `create(*paths)` produces both."""
     digest = hashlib.sha256(json.dumps([CACHE_VERSION, key]).encode()).hexdigest()[:32]
-    manifest_path = get_cache_directory() / f"{digest}.json"
+    manifest_path = storage.get_cache_directory() / f"{digest}.json"
     paths = [manifest_path.with_suffix(suffix) for suffix in suffixes]
     with FileLock(manifest_path.with_suffix(".lock")):  # other processes wait for the result
         with suppress(UserError, OSError, KeyError):  # a corrupt entry is a miss
-            manifest = read_json(manifest_path)
-            if manifest["checksum"] == hash_files(paths):
+            manifest = storage.read_json(manifest_path)
+            if manifest["checksum"] == storage.hash_files(paths):
                 manifest_path.touch()  # the time of last use
                 return paths, manifest["metadata"]
         with ExitStack() as stack:
-            metadata = create(*(stack.enter_context(write_atomically(path)) for path in paths))
-        write_json(manifest_path, {"checksum": hash_files(paths), "metadata": metadata})
+            metadata = create(*map(stack.enter_context, map(storage.write_atomically, paths)))
+        manifest = {"checksum": storage.hash_files(paths), "metadata": metadata}
+        storage.write_json(manifest_path, manifest)
     evict_entries(keep=digest)
     return paths, metadata
 
@@ -273,7 +261,7 @@ def evict_entries(keep: str) -> None:
     if not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", limit):
         raise UserError(f"POCKETLM_CACHE_LIMIT_GB is {limit!r}; set it to a number")
     entries: dict[str, dict[Path, os.stat_result]] = defaultdict(dict)
-    for path in get_cache_directory().iterdir():
+    for path in storage.get_cache_directory().iterdir():
         if re.fullmatch(r"[0-9a-f]{32}\.(json|train|val)", path.name):
             with suppress(OSError):  # another process may be evicting too
                 entries[path.stem][path] = path.stat()

@@ -18,7 +18,6 @@ from pocketlm.modeling.kernels import PaddedHead, optimize_for_training, support
 from pocketlm.modeling.kernels import run_eagerly as run_eagerly
 from pocketlm.process import stop_request
 from pocketlm.progress import logger
-from pocketlm.training.config import LoopSettings
 from pocketlm.training.metrics import estimate_flops_per_token
 from pocketlm.training.optim import MuonAdamW
 from pocketlm.training.run import Run
@@ -51,13 +50,6 @@ def install_kernels(model: Model, run: Run[Any], batches: list[Batch]) -> tuple[
         f"lr {settings.lr:.3g}, batch size {settings.batch_size}{accumulation}"
     )
     return use_compile, can_capture_step(model, run, batches)
-
-
-def compile_blocks_and_loss(model: Model, loss_function: Any, settings: LoopSettings) -> Any:
-    dynamic = None if settings.has_fixed_shapes else True  # or each new length would recompile
-    for block in model.get_blocks():  # all blocks share one compiled graph
-        block.compile(dynamic=dynamic)
-    return torch.compile(loss_function, dynamic=dynamic)
 
 
 def wrap_in_ddp(model: Model, run: Run[Any], save: Callable[[], None]) -> nn.Module:

@@ -9,13 +9,20 @@ from typing import Any, TypeVar
 import torch
 
 from pocketlm import distributed
+from pocketlm.checkpoint.hub import RESUME_FILE
 from pocketlm.checkpoint.metadata import Checkpoint, open_checkpoint
 from pocketlm.checkpoint.model import center_logits, load_weights
 from pocketlm.cli import LATEST, Arguments, format_command
-from pocketlm.data.batch import Batch, get_step_indices, split_into_groups
+from pocketlm.data.batch import (
+    MAX_ROW_LENGTH,
+    Batch,
+    get_step_indices,
+    pack_examples,
+    split_into_groups,
+    split_into_rows,
+)
 from pocketlm.data.columns import Columns
 from pocketlm.data.files import find_record_files
-from pocketlm.data.packing import MAX_ROW_LENGTH, pack_examples, split_into_rows
 from pocketlm.data.records import (
     MAX_VALIDATION_EXAMPLES,
     compute_split_hashes,
@@ -31,11 +38,9 @@ from pocketlm.modeling import Model
 from pocketlm.progress import logger
 from pocketlm.storage import hash_files
 from pocketlm.tokenization.chat_template import ChatTemplate
-from pocketlm.tokenization.tokenizer import Tokenizer
 from pocketlm.training import acceleration
 from pocketlm.training.config import FinetuneSettings, resolve_schedule
-from pocketlm.training.run import Run
-from pocketlm.training.state import is_unfinished_run
+from pocketlm.training.run import Run, read_stored_run
 
 Settings = TypeVar("Settings", bound=FinetuneSettings)
 SMALL_MODEL_PARAMETERS = 30_000_000
@@ -60,7 +65,7 @@ def extend_context(checkpoint: Checkpoint, context: int) -> Checkpoint:
     return replace(checkpoint, config=replace(config, context=context))
 
 
-def load_dataset(
+def load_inputs(
     settings: FinetuneSettings, arguments: Arguments, today: date | None = None
 ) -> FinetuningInputs:
     if not (settings.base and settings.data):
@@ -106,45 +111,27 @@ def describe_examples(settings_class: Any, arguments: Arguments) -> Iterator[dic
     """Implement --dry-run."""
     if arguments.get("resume"):
         raise UserError("--dry-run inspects the data of a new run; omit --resume")
-    dataset = load_dataset(settings_class(**arguments), arguments)
-    for split, examples in ("train", dataset.training), ("validation", dataset.validation):
+    inputs = load_inputs(settings_class(**arguments), arguments)
+    for split, examples in ("train", inputs.training), ("validation", inputs.validation):
         for example in examples:
             yield {
                 "source": example.record and example.record.location,
                 "split": split,
                 "token_count": sum(len(sequence.tokens) for sequence in example.sequences),
-                "text": format_example(example, dataset.checkpoint.tokenizer),
+                "text": format_example(example, inputs.checkpoint.tokenizer),
             }
 
 
 def prepare_finetuning(run: Run[Settings]) -> tuple[FinetuningInputs, Settings]:
     """Load the examples, and derive the settings that depend on them."""
-    dataset = load_dataset(run.settings, run.arguments, date.fromisoformat(run.start_date))
-    check_inputs(dataset, run)
-    if not dataset.validation:
+    inputs = load_inputs(run.settings, run.arguments, date.fromisoformat(run.start_date))
+    check_inputs(inputs, run)
+    if not inputs.validation:
         logger.info("Without a validation split, the training examples are evaluated")
-    example = format_example(dataset.training[0], dataset.checkpoint.tokenizer, truncate=True)
+    example = format_example(inputs.training[0], inputs.checkpoint.tokenizer, truncate=True)
     logger.info(f"The loss covers the parts in [[ ]]:\n{example}")
-    return dataset, resolve_settings(dataset, run)
 
-
-def check_inputs(dataset: FinetuningInputs, run: Run[Settings]) -> None:
-    """Reject an unfinished base run and, on --resume, changed records or base weights."""
-    settings, source, base = run.settings, dataset.checkpoint.source, dataset.checkpoint.base
-    if not run.stored and is_unfinished_run(base.directory):
-        remedy = format_command("export", "--ckpt", base.directory, "--out", "copy")
-        raise UserError(
-            f"{base.directory} has not finished, so its weights will change; "
-            f"finish it, or fine-tune a copy: {remedy}"
-        )
-    files = find_record_files(settings.data) + find_record_files(settings.val_data)
-    files += source.get_weight_files() if dataset.checkpoint.adapter else []
-    fingerprint = hash_files(files) + base.fingerprint["base_hash"]
-    run.check_inputs(fingerprint, lambda: dataset.is_read_differently)
-
-
-def resolve_settings(dataset: FinetuningInputs, run: Run[Settings]) -> Settings:
-    settings, example_count = run.settings, len(dataset.training)
+    settings, example_count = run.settings, len(inputs.training)
     # A run of format 1 keeps its batch size even if fewer of its records are now trained on.
     stored_batch_size = run.stored.settings["batch_size"] if run.stored else 1
     max_batch_size = max(example_count, distributed.get_world_size(), stored_batch_size)
@@ -156,12 +143,28 @@ def resolve_settings(dataset: FinetuningInputs, run: Run[Settings]) -> Settings:
         steps = max(math.ceil(settings.default_epochs * steps_per_epoch), min_steps)
     eval_every = settings.eval_every or min(max(math.ceil(steps_per_epoch), 20), 200)
     settings = replace(
-        settings, context=dataset.context, batch_size=batch_size, steps=steps, eval_every=eval_every
+        settings, context=inputs.context, batch_size=batch_size, steps=steps, eval_every=eval_every
     )
     if settings.base == LATEST:  # on --resume, the latest run would be this one
-        settings = replace(settings, base=dataset.checkpoint.source.name)
-    can_overfit = bool(dataset.validation) and not run.settings.eval_every
-    return resolve_schedule(settings, example_count, can_overfit)
+        settings = replace(settings, base=inputs.checkpoint.source.name)
+    can_overfit = bool(inputs.validation) and not run.settings.eval_every
+    return inputs, resolve_schedule(settings, example_count, can_overfit)
+
+
+def check_inputs(inputs: FinetuningInputs, run: Run[Settings]) -> None:
+    """Reject an unfinished base run and, on --resume, changed records or base weights."""
+    settings, source, base = run.settings, inputs.checkpoint.source, inputs.checkpoint.base
+    is_run = (base.directory / RESUME_FILE).exists()
+    if not run.stored and is_run and not read_stored_run(base.directory).state.finished:
+        remedy = format_command("export", "--ckpt", base.directory, "--out", "copy")
+        raise UserError(
+            f"{base.directory} has not finished, so its weights will change; "
+            f"finish it, or fine-tune a copy: {remedy}"
+        )
+    files = find_record_files(settings.data) + find_record_files(settings.val_data)
+    files += source.get_weight_files() if inputs.checkpoint.adapter else []
+    fingerprint = hash_files(files) + base.fingerprint["base_hash"]
+    run.check_inputs(fingerprint, lambda: inputs.is_read_differently)
 
 
 def load_trainable_model(
@@ -191,13 +194,18 @@ def start_run(
     run: Run[Settings],
     settings: Settings,
     model: Model,
-    dataset: FinetuningInputs,
+    inputs: FinetuningInputs,
     collate: Callable[..., Batch] = pack_examples,
-) -> tuple[Tokenizer, Callable[[int], list[Batch]], list[Batch], list[int]]:
-    """Return `train`'s tokenizer, `get_batches`, validation batches and preview prompt."""
-    training, name = dataset.training, settings.script.removeprefix("finetune_")
-    run.start(settings, name, suggest_sample_flags(training), is_pretrained=True)
-    validation = dataset.validation or training[:MAX_VALIDATION_EXAMPLES]
+) -> tuple[Callable[[int], list[Batch]], list[Batch], list[int]]:
+    """Start the run. Return `train`'s `get_batches`, validation batches and preview prompt."""
+    training, name = inputs.training, settings.script.removeprefix("finetune_")
+    sample_flags = "--prompt", "The"  # of the command that the final report suggests
+    if (record := training[0].record) and not record.text:
+        question = next(m["content"] for m in record.conversations[0] if m["role"] == "user")
+        is_simple = len(question) <= 80 and question.isprintable() and not question.startswith("-")
+        sample_flags = "--instruction", question if is_simple else "Hello!"
+    run.start(settings, name, sample_flags, is_pretrained=True)
+    validation = inputs.validation or training[:MAX_VALIDATION_EXAMPLES]
     max_row_length, use_buckets = get_max_row_length(model, run.device_config), False
 
     def get_batches(step: int) -> list[Batch]:
@@ -214,13 +222,4 @@ def start_run(
     validation_rows = split_into_micro_batches(validation, settings.batch_size, max_row_length)
     validation_batches = [collate(row) for row in distributed.shard_by_rank(validation_rows)]
     prompt = validation[0].sequences[0].get_prompt()
-    return dataset.checkpoint.tokenizer, get_batches, validation_batches, prompt
-
-
-def suggest_sample_flags(examples: list[Example]) -> tuple[str, ...]:
-    record = examples[0].record
-    if not record or record.text:
-        return "--prompt", "The"
-    question = next(m["content"] for m in record.conversations[0] if m["role"] == "user")
-    is_simple = len(question) <= 80 and question.isprintable() and not question.startswith("-")
-    return "--instruction", question if is_simple else "Hello!"
+    return get_batches, validation_batches, prompt

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pocketlm.data.batch import IGNORE_INDEX, Batch
-from pocketlm.data.packing import MAX_ROW_LENGTH, pack_examples, split_into_rows
+from pocketlm.data.batch import IGNORE_INDEX, MAX_ROW_LENGTH, Batch, pack_examples, split_into_rows
 from pocketlm.data.sft import Example, TokenizedSequence
 from pocketlm.device import DeviceConfig, autocast
 from pocketlm.modeling import Model

@@ -5,14 +5,13 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pocketlm import distributed
 from pocketlm.data.batch import Batch
-from pocketlm.device import get_peak_flops
 from pocketlm.errors import UserError, import_optional
 from pocketlm.modeling import Model, count_parameters
 from pocketlm.progress import ProgressBar, logger
@@ -34,6 +33,9 @@ LOG_FORMATS = {
 }
 GPU_FLUSH_INTERVAL = 10  # steps; reading a value from a GPU synchronizes it with the host
 PLOT_INTERVAL = 60  # seconds
+# Dense 16-bit FLOP/s from NVIDIA's data sheets. The first key found in the GPU's name applies.
+PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12}
+PEAK_FLOPS |= {"A100": 312e12, "V100": 125e12, "Tesla T4": 65e12}
 
 
 def format_metrics(row: dict[str, Any]) -> str:
@@ -52,6 +54,8 @@ class MetricsLogger:
     def __init__(self, run: Run[Any], model: Model, validation_batches: list[Batch]) -> None:
         self.directory, self.path = run.directory, run.directory / "metrics.jsonl"
         self.model, self.device = model, run.device_config.device
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
+        self.peak_flops = next((flops for key, flops in PEAK_FLOPS.items() if key in name), None)
         self.settings = settings = run.settings
         self.flops_per_token = estimate_flops_per_token(model, settings)
         self.validation_tokens = sum(batch.tokens.numel() for batch in validation_batches)
@@ -105,9 +109,9 @@ class MetricsLogger:
     def measure_throughput(self) -> dict[str, float]:
         tokens_per_second = self.token_count / self.seconds
         row: dict[str, float] = {"tokens_per_second": round(tokens_per_second)}
-        if peak_flops := get_peak_flops(self.device):  # model FLOPs utilization
+        if self.peak_flops:  # model FLOPs utilization
             flops = tokens_per_second * self.flops_per_token / distributed.get_world_size()
-            row["mfu"] = round(flops / peak_flops, 4)
+            row["mfu"] = round(flops / self.peak_flops, 4)
         if self.device.type == "cuda":
             row["peak_memory_mb"] = round(torch.cuda.max_memory_allocated(self.device) / 1e6)
         return row
@@ -176,10 +180,7 @@ class MetricsLogger:
             logger.warning(str(error))
         self.last_plot_time = time.perf_counter()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self.progress.close()
         if self.tensorboard:
             self.tensorboard.close()

@@ -93,27 +93,23 @@ MODEL_KEYS |= {"model", "init", "embedding_std", "head_std", "tokenizer", "merge
 MIN_WIDTH_TO_INIT_ON_GPU = 512
 
 
-def read_config_file(path: Path) -> Arguments:
+def expand_config_file(arguments: Arguments) -> Arguments:
+    """The keys of a --config file count as flags that the user gave."""
+    if (name := arguments.get("config", "tiny")) in PRESETS or arguments.get("resume"):
+        return arguments
+    if not (path := expand_path(name)).is_file():
+        raise UserError(
+            f"--config {name} is neither a file nor a preset; choose from {', '.join(PRESETS)}"
+        )
     known_names = {setting.name for setting in fields(TrainSettings)} - {"config", "resume"}
     content = convert_to_train_settings(read_json(path), path)
     keywords = {key.replace("-", "_"): value for key, value in content.items()}
     if unknown := sorted(keywords.keys() - known_names):
         raise UserError(f"{path} has an unknown key {unknown[0]!r}; keys are named as in --help")
     try:
-        return parse_keywords(TrainSettings, keywords)
+        content = parse_keywords(TrainSettings, keywords)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-
-
-def expand_config_file(arguments: Arguments) -> Arguments:
-    """The keys of a --config file count as flags that the user gave."""
-    if (name := arguments.get("config", "tiny")) in PRESETS or arguments.get("resume"):
-        return arguments
-    if not expand_path(name).is_file():
-        raise UserError(
-            f"--config {name} is neither a file nor a preset; choose from {', '.join(PRESETS)}"
-        )
-    content = read_config_file(expand_path(name))
     if arguments.keys() & {"epochs", "minutes"}:
         content.pop("steps", None)
     if (content | arguments).get("model") == "gpt":  # a LLaMA's shape may serve a GPT
@@ -173,13 +169,11 @@ def apply_flags(preset: TrainSettings, arguments: Arguments) -> TrainSettings:
         derived["vocab_size"] = None
     elif settings.vocab_size:
         derived["merges"] = None
-    for key in CONFIG_KEYS & vars(settings).keys():
-        if key not in {field.name for field in fields(MODELS[settings.model][1])}:
-            if key in arguments:
-                raise UserError(
-                    f"--model {settings.model} has no {format_flag(key)}; omit the flag"
-                )
-            derived[key] = None
+    model_keys = {field.name for field in fields(MODELS[settings.model][1])}
+    for key in (CONFIG_KEYS - model_keys) & vars(settings).keys():  # those of other models
+        if key in arguments:
+            raise UserError(f"--model {settings.model} has no {format_flag(key)}; omit the flag")
+        derived[key] = None
     settings = replace(settings, **derived | arguments)
 
     width, heads = settings.width, settings.heads

@@ -1,28 +1,189 @@
-"""A run: its directory, its lock and its progress, whether it is new, resumed or extended."""
+"""A run: its stored state, the flags of --resume, and its directory, lock and progress."""
 
+import json
 import math
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields, replace
+from datetime import date
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, NoReturn
 
+import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
 from pocketlm import distributed, storage
-from pocketlm.checkpoint.hub import RESUME_FILE, RUNS_DIRECTORY, record_latest_run
-from pocketlm.cli import Arguments, format_command
-from pocketlm.device import select_device_config, use_device
+from pocketlm.checkpoint.hub import RESUME_FILE, RUNS_DIRECTORY, find_latest_run, record_latest_run
+from pocketlm.cli import LATEST, Arguments, format_command, format_flag
+from pocketlm.device import select_device_config
 from pocketlm.errors import UserError
 from pocketlm.process import stop_request
 from pocketlm.progress import logger
-from pocketlm.training import state
-from pocketlm.training.config import Settings
+from pocketlm.training.config import LoopSettings, Settings
 
 SETTINGS_FILE = "settings.json"
+FORMAT_VERSION = 3
+# Format 1's implicit values of the settings that format 2 added.
+# fmt: off
+FORMAT_1_SETTINGS: dict[str, Any] = dict(
+    columns=[], epochs=None, minutes=None, min_lr=0.0, beta1=0.9, beta2=0.95,
+    newton_schulz_steps=5, embedding_lr_scale=1.0, head_lr_scale=1.0,
+)
+FORMAT_1_SCRIPT_SETTINGS: dict[str, dict[str, Any]] = {
+    "train": dict(tokens_per_step=None, embedding_std=None, head_std=None),
+    "finetune_lora": dict(dry_run=False),
+    "finetune_dpo": dict(dry_run=False, full=False),
+}
+# fmt: on
+
+
+@dataclass
+class Progress:
+    """The stored part of a run's progress."""
+
+    script: str
+    inputs: str = ""  # a hash of the data and the base model
+    step: int = 0  # completed steps
+    evaluated_step: int = -1
+    initial_loss: float | None = None
+    best_loss: float = math.inf
+    best_step: int = 0
+    evaluations_since_best: int = 0
+    finished: bool = False
+    seconds: float = 0.0  # wall-clock time, summed over resumes
+    start_date: str = field(default_factory=lambda: date.today().isoformat())  # for chat templates
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    directory: Path
+    version: int  # of the file, before migration
+    state: Progress
+    settings: dict[str, Any]  # resolved
+    arguments: dict[str, Any]  # as the user gave them
+    scaler: dict[str, Any]
+
+
+def read_stored_run(directory: Path) -> StoredRun:
+    metadata = storage.read_metadata(directory / RESUME_FILE)
+    if metadata.get("version") not in [*map(str, range(1, FORMAT_VERSION + 1))]:
+        raise UserError(
+            f"{directory} has format version {metadata.get('version')}; "
+            "upgrade pocketlm to resume it"
+        )
+    content, version = json.loads(metadata["run"]), int(metadata["version"])
+    if version == 1:
+        state = content["state"]
+        state["evaluated_step"] = state["step"] or -1
+        implicit_settings = FORMAT_1_SETTINGS | FORMAT_1_SCRIPT_SETTINGS[state["script"]]
+        content |= {"settings": implicit_settings | content["settings"], "arguments": {}}
+    return StoredRun(directory, version, Progress(**content.pop("state")), **content)
+
+
+# These affect where and how a run executes, not what it learns. Files may move, as their content
+# is checked.
+MUTABLE_KEYS = {"device", "dtype", "compile", "activation_checkpointing", "tensorboard"}
+MUTABLE_KEYS |= {"save_every", "save_minutes", "keep_checkpoints"}
+MUTABLE_KEYS |= {"data", "val_data", "base", "out", "resume"}
+LENGTH_KEYS = ("steps", "epochs", "minutes")
+CLAMPED_KEYS = ("context", "batch_size", "grad_accum")  # compared after they have been resolved
+
+
+def find_resume_directory(script: str, arguments: Arguments) -> Path:
+    name = arguments["resume"]
+    if name == LATEST and not arguments.get("out"):
+        return find_latest_run(
+            RESUME_FILE, lambda path: read_stored_run(path).state.script == script
+        )
+    directory = storage.expand_path(arguments["out"] if name == LATEST else name)
+    if not (directory / RESUME_FILE).exists():
+        raise UserError(f"{directory} holds no run to resume; check the path, or start a run")
+    return directory
+
+
+def make_paths_absolute(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return `settings` with absolute paths, so that --resume works in any working directory."""
+
+    def convert(name: str) -> str:
+        return str(Path(name).absolute()) if name and Path(name).exists() else name
+
+    lists = {key: [*map(convert, settings[key])] for key in settings.keys() & {"data", "val_data"}}
+    names = settings.keys() & {"init_from", "base", "tokenizer"}
+    if settings.get("tokenizer") in ("bpe", "char"):  # even if a file has that name
+        names.remove("tokenizer")
+    return settings | lists | {key: convert(settings[key]) for key in names}
+
+
+def raise_conflict(stored: StoredRun, key: str, value: Any) -> NoReturn:
+    original = f"{format_flag(key)} {stored.settings.get(key)}"
+    raise UserError(f"{stored.directory} began with {original}, not {value}; omit the flag")
+
+
+def get_planned_steps(stored: StoredRun) -> int:
+    """Return the step count that an extension must exceed. A --minutes run has no planned count."""
+    return stored.state.step if stored.settings["minutes"] else stored.settings["steps"]
+
+
+def merge_settings(
+    settings_class: type[Settings], stored: StoredRun, arguments: Arguments
+) -> Settings:
+    """Return the stored settings with the permitted changes. Repeating a flag is no change."""
+    if stored.state.script != settings_class.script:
+        remedy = format_command(stored.state.script, "--resume", stored.directory)
+        raise UserError(f"{stored.directory} was started by another script; run: {remedy}")
+    if unknown := sorted(stored.settings.keys() - {field.name for field in fields(settings_class)}):
+        raise UserError(
+            f"{stored.directory} has the setting {unknown[0]}, which this code lacks; "
+            "restore the edit that added it"
+        )
+    mutable_keys = MUTABLE_KEYS | {"columns"} if stored.version == 1 else MUTABLE_KEYS
+    changes = {}
+    for key, value in make_paths_absolute(arguments).items():
+        is_repeated = value in (stored.settings.get(key), stored.arguments.get(key))
+        if key in mutable_keys or (key in LENGTH_KEYS + CLAMPED_KEYS and not is_repeated):
+            changes[key] = value
+        elif not is_repeated:
+            raise_conflict(stored, key, value)
+
+    directory = stored.directory
+    if changes.keys() & LENGTH_KEYS:  # an extension replaces the run's length
+        changes |= {key: arguments.get(key) for key in LENGTH_KEYS}
+    elif stored.state.finished:
+        steps = 2 * get_planned_steps(stored)
+        remedy = format_command(stored.state.script, "--resume", directory, "--steps", steps)
+        raise UserError(f"{directory} has finished; to extend it, raise --steps: {remedy}")
+
+    out = arguments.get("out", "")
+    if not out or storage.expand_path(out).resolve() == directory.resolve():
+        changes["out"] = ""
+    elif not stored.state.finished:
+        raise UserError(f"an unfinished run resumes in {directory}; omit --out {out}")
+    return replace(settings_class(**stored.settings), **changes)
+
+
+def check_resolved_settings(settings: LoopSettings, stored: StoredRun) -> None:
+    """Require the stored context and sequences per step, and a longer run if the length changed."""
+    original = stored.settings
+    if settings.context != original["context"]:
+        raise_conflict(stored, "context", settings.context)
+    if settings.batch_size * settings.grad_accum != original["batch_size"] * original["grad_accum"]:
+        key = "grad_accum" if settings.batch_size == original["batch_size"] else "batch_size"
+        raise_conflict(stored, key, getattr(settings, key))
+    if all(getattr(settings, key) == original[key] for key in LENGTH_KEYS):
+        return
+    if settings.steps <= (planned_steps := get_planned_steps(stored)):
+        raise UserError(
+            f"{stored.directory} has {planned_steps:,} steps, so it cannot be extended to "
+            f"{settings.steps:,}; raise --steps or --epochs"
+        )
+    if settings.minutes and 60 * settings.minutes <= stored.state.seconds:
+        raise UserError(
+            f"{stored.directory} has run for {stored.state.seconds / 60:.1f} minutes, "
+            f"more than --minutes {settings.minutes:g}; raise it"
+        )
 
 
 @dataclass(frozen=True)
@@ -37,7 +198,7 @@ class TrainingResult:
     sample_command: str
 
 
-class Run(state.Progress, Generic[Settings]):
+class Run(Progress, Generic[Settings]):
     """`arguments` are the flags that began the run. `settings` are final after `start`."""
 
     def __init__(self, settings_class: type[Settings], arguments: Arguments, locks: ExitStack):
@@ -45,16 +206,16 @@ class Run(state.Progress, Generic[Settings]):
         self.locks, self.directory, self.stored = locks, Path(), None
         self.scaler_state: dict[str, Any] = {}
         if arguments.get("resume"):
-            directory = state.find_resume_directory(self.script, arguments)
+            directory = find_resume_directory(self.script, arguments)
             if distributed.is_main_process() and not self.try_lock(directory):
                 raise UserError(f"another process is training in {directory}; stop it, or wait")
-            self.stored = stored = state.read_stored_run(directory)
+            self.stored = stored = read_stored_run(directory)
             vars(self).update(vars(stored.state))
-            self.settings = state.merge_settings(settings_class, stored, arguments)
+            self.settings = merge_settings(settings_class, stored, arguments)
             self.arguments, self.scaler_state = stored.arguments, stored.scaler
         else:
             self.settings = settings_class(**arguments)
-            self.arguments = state.make_paths_absolute(arguments)
+            self.arguments = make_paths_absolute(arguments)
         out = self.settings.out
         if out and distributed.is_main_process() and not is_unused(storage.expand_path(out)):
             raise UserError(f"{out} is in use; choose another --out, or --resume its run")
@@ -95,7 +256,7 @@ class Run(state.Progress, Generic[Settings]):
                 "raise --batch-size"
             )
         if self.stored:
-            state.check_resolved_settings(settings, self.stored)
+            check_resolved_settings(settings, self.stored)
             logger.info(f"Resuming {self.stored.directory} after step {self.step}")
         if not is_pretrained:  # random weights need no evaluation
             self.evaluated_step = max(self.evaluated_step, 0)
@@ -125,7 +286,6 @@ class Run(state.Progress, Generic[Settings]):
                         destination = storage.write_atomically(self.directory / path.name)
                         shutil.copyfile(path, copies.enter_context(destination))
             self.write_state(self.read_tensors())  # from here on, the run can be resumed
-        self.write_summary()
 
     def try_lock(self, directory: Path) -> bool:
         """Keep other runs out. The operating system releases the lock if the process dies."""
@@ -166,12 +326,14 @@ class Run(state.Progress, Generic[Settings]):
             self.best_loss, self.best_step, self.evaluations_since_best = loss, self.step, 0
 
     def read_tensors(self) -> dict[str, Tensor]:
-        return (
-            dict(storage.read_tensors(self.stored.directory / RESUME_FILE)) if self.stored else {}
-        )
+        stored = self.stored
+        return dict(storage.read_tensors(stored.directory / RESUME_FILE)) if stored else {}
 
     def save(
-        self, tensors: dict[str, Tensor], scaler: dict[str, Any], export: Callable[[Path], None]
+        self,
+        tensors: dict[str, Tensor],
+        scaler: dict[str, Any],
+        save_weights: Callable[[Path], None],
     ) -> None:
         self.saved_step, self.last_save_time = self.step, time.monotonic()
         self.scaler_state = scaler
@@ -179,31 +341,27 @@ class Run(state.Progress, Generic[Settings]):
             return
         try:
             if self.step and self.best_step in (0, self.step):  # 0 before the first evaluation
-                export(self.directory)
+                save_weights(self.directory)
             self.saved_best = self.best_loss, self.best_step
             if self.step and self.settings.keep_checkpoints:
                 (step_directory := self.directory / f"step-{self.step}").mkdir(exist_ok=True)
-                export(step_directory)
+                save_weights(step_directory)
             self.write_state(tensors if self.step else {})  # at step 0, the seed determines them
-            self.write_summary()
         except storage.FileBusyError as error:
             if self.finished or stop_request.signal_number:
                 raise
             logger.warning(f"Skipped a checkpoint: {error}")
             self.best_loss, self.best_step = self.saved_best  # unsaved weights cannot be the best
 
-    def get_configuration(self) -> dict[str, Any]:
-        settings = state.make_paths_absolute(asdict(self.settings))
-        return {"settings": settings, "arguments": self.arguments}
-
     def write_state(self, tensors: dict[str, Tensor]) -> None:
-        content = self.get_configuration() | {"scaler": self.scaler_state}
-        state.write_stored_run(self.directory, tensors, self, content)
-
-    def write_summary(self) -> None:
+        settings = make_paths_absolute(asdict(self.settings))
+        configuration = {"settings": settings, "arguments": self.arguments}
+        content = json.dumps(configuration | {"scaler": self.scaler_state, "state": asdict(self)})
+        path = self.directory / RESUME_FILE
+        storage.write_tensors(path, tensors, version=str(FORMAT_VERSION), run=content)
         summary = {"script": self.script, "step": self.step, "seconds": round(self.seconds, 1)}
         with suppress(storage.FileBusyError):  # it is for the user; resuming does not read it
-            storage.write_json(self.directory / SETTINGS_FILE, summary | self.get_configuration())
+            storage.write_json(self.directory / SETTINGS_FILE, summary | configuration)
 
     def finish(self, metrics: list[dict[str, Any]]) -> TrainingResult:
         settings, directory = self.settings, self.directory.absolute()
@@ -213,11 +371,8 @@ class Run(state.Progress, Generic[Settings]):
                 f"start a new run with a lower --lr than {settings.lr:g}, or with more data"
             )
         elif self.finished and self.evaluations_since_best > 1:
-            outcome = (
-                "Stopped early"
-                if 0 < settings.patience <= self.evaluations_since_best
-                else "Finished"
-            )
+            is_early = 0 < settings.patience <= self.evaluations_since_best
+            outcome = "Stopped early" if is_early else "Finished"
             logger.info(
                 f"{outcome}: the model overfits after step {self.best_step}, whose weights are "
                 "kept. More data helps most; otherwise raise --dropout or --weight-decay. To learn "
@@ -244,14 +399,17 @@ def is_unused(directory: Path) -> bool:
     if RESUME_FILE not in names:
         return names <= {".lock"}
     is_unsaved = names <= {".lock", RESUME_FILE, SETTINGS_FILE, "metrics.jsonl", "loss.png"}
-    return is_unsaved and state.read_stored_run(directory).state.step == 0
+    return is_unsaved and read_stored_run(directory).state.step == 0
 
 
 @contextmanager
 def open_run(settings_class: type[Settings], arguments: Arguments) -> Iterator[Run[Settings]]:
-    """Select the device and join the process group, and release the locks on exit."""
+    """On exit, release the locks, and restore the caller's current device and random state."""
     with ExitStack() as locks:
         run = Run(settings_class, arguments, locks)
         device = run.device_config.device
-        with use_device(device), distributed.join_process_group(device):
-            yield run
+        indices = [] if device.type == "cpu" else [device.index or 0]
+        with torch.random.fork_rng(indices, device_type=device.type if indices else "cuda"):
+            with torch.cuda.device(device if device.type == "cuda" else -1):
+                with distributed.join_process_group(device):
+                    yield run
