@@ -28,7 +28,7 @@ from pocketlm.data.sft import tokenize_records
 from pocketlm.device import DeviceConfig
 from pocketlm.engine import InferenceEngine
 from pocketlm.errors import UserError, import_optional
-from pocketlm.generation_config import GenerationConfig, create_generation_config
+from pocketlm.generation_config import GenerationConfig
 from pocketlm.modeling import Model
 from pocketlm.process import configure_malloc, print_text, run_command
 from pocketlm.progress import ProgressBar, logger
@@ -183,7 +183,7 @@ def evaluate_generation(
     engine: InferenceEngine, records: list[ParsedRecord], settings: EvaluateSettings
 ) -> Metrics:
     """Generate the last answer of each record, and compare it with the record's own."""
-    config = create_generation_config(vars(settings))
+    config = GenerationConfig.from_dict(vars(settings))
     encoder = PromptEncoder(engine.tokenizer, engine.model.config.context)
     prompts = [encoder.encode(r.conversations[0][:-1], config, r.tools) for r in records]
     engine.set_seed(settings.seed)

@@ -19,7 +19,7 @@ from pocketlm.checkpoint.model import MIN_TOKENS_TO_PACK, load_for_inference
 from pocketlm.data import batch, prompts
 from pocketlm.engine import InferenceEngine
 from pocketlm.errors import UserError
-from pocketlm.generation_config import GenerationConfig, SampleSettings, create_generation_config
+from pocketlm.generation_config import GenerationConfig, SampleSettings
 from pocketlm.modeling import Model
 from pocketlm.tokenization import chat_template, messages
 from pocketlm.tokenization.tokenizer import Detokenizer, Tokenizer
@@ -207,7 +207,7 @@ def main(argv: list[str] | None = None) -> None:
         checkpoint = open_checkpoint(settings.ckpt)
         has_template = bool(checkpoint.tokenizer.config.get("chat_template"))
         records = [record.adapt_to_model(has_template) for record in records]
-        config = create_generation_config(checkpoint.get_sampling_defaults() | arguments)
+        config = GenerationConfig.from_dict(checkpoint.get_sampling_defaults() | arguments)
         has_many_prompts = settings.chat or len(records) > 1
         for_decoding = has_many_prompts or config.max_new_tokens >= MIN_TOKENS_TO_PACK
         options = settings.device, settings.dtype, settings.quantize

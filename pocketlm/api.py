@@ -23,12 +23,7 @@ from pocketlm.data.corpus import Corpus
 from pocketlm.data.files import find_text_files
 from pocketlm.engine import InferenceEngine
 from pocketlm.errors import UserError, translate_errors
-from pocketlm.generation_config import (
-    GenerateSettings,
-    GenerationConfig,
-    LoadSettings,
-    create_generation_config,
-)
+from pocketlm.generation_config import GenerateSettings, GenerationConfig, LoadSettings
 from pocketlm.modeling import Model
 from pocketlm.sample import Completion
 from pocketlm.tokenization.bpe import END_OF_TEXT
@@ -115,13 +110,12 @@ def evaluate_model(
     *, ckpt: str | Path | LanguageModel = LATEST, **keywords: Unpack[types.Evaluate]
 ) -> dict[str, Any]:
     """Run evaluate.py, and return what --json prints. `ckpt` may be a loaded model."""
-    if not isinstance(ckpt, LanguageModel):
-        with parse_call(evaluate.EvaluateSettings, {"ckpt": ckpt, **keywords}) as arguments:
-            return evaluate.evaluate(evaluate.EvaluateSettings(**arguments))
-    if fixed := sorted(keywords.keys() & {"device", "dtype", "quantize"}):
-        raise UserError(f"a loaded model has its own {fixed[0]}; pass that to load_model instead")
-    with parse_call(evaluate.EvaluateSettings, keywords) as arguments:
-        loaded = ckpt._model, ckpt.tokenizer, ckpt._device_config
+    loaded, given = None, {"ckpt": ckpt, **keywords}
+    if isinstance(ckpt, LanguageModel):
+        if fixed := sorted(keywords.keys() & {"device", "dtype", "quantize"}):
+            raise UserError(f"a loaded model has its own {fixed[0]}; pass that to load_model")
+        loaded, given = (ckpt._model, ckpt.tokenizer, ckpt._device_config), {**keywords}
+    with parse_call(evaluate.EvaluateSettings, given) as arguments:
         return evaluate.evaluate(evaluate.EvaluateSettings(**arguments), loaded)
 
 
@@ -187,7 +181,7 @@ class LanguageModel:
     ) -> tuple[GenerationConfig, GenerateSettings]:
         check_keywords(keywords, [*get_flag_fields(GenerationConfig), "seed", "batch_size", *extra])
         arguments = parse_keywords(GenerateSettings, keywords)
-        config = create_generation_config(self._checkpoint.get_sampling_defaults() | arguments)
+        config = GenerationConfig.from_dict(self._checkpoint.get_sampling_defaults() | arguments)
         return config, GenerateSettings(**arguments)
 
     def _encode(

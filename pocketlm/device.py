@@ -74,13 +74,16 @@ def find_cuda_error(device: torch.device) -> str | None:
 def get_fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-    # Without bfloat16 instructions, a CPU emulates them, many times slower than float32.
+    return torch.bfloat16 if device.type == "cpu" and has_native_bfloat16() else torch.float32
+
+
+def has_native_bfloat16() -> bool:
+    """Whether the CPU has bfloat16 instructions. Emulation is many times slower than float32."""
     features = torch.cpu.get_capabilities()
     is_native = features.get("avx512_bf16") or features.get("amx_bf16")
     # oneDNN, which runs the products, may be absent or limited by ONEDNN_MAX_CPU_ISA.
-    has_kernel = device.type == "cpu" and torch.backends.mkldnn.is_available() and is_native
-    is_fast = has_kernel and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return torch.bfloat16 if is_fast else torch.float32
+    has_kernel = torch.backends.mkldnn.is_available() and is_native
+    return bool(has_kernel and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def has_avx512() -> bool:

@@ -238,9 +238,8 @@ class InferenceEngine:
             max_length = max(map(len, sequences))
             limit = min(remaining, context + 1 - max_length)
             if remaining == config.max_new_tokens or max_length > context:
-                sequences = [
-                    s if len(s) <= context else s[-(context * 3 // 4) :] for s in sequences
-                ]
+                kept = context * 3 // 4  # tokens, of a sequence that exceeds the context
+                sequences = [s if len(s) <= context else s[-kept:] for s in sequences]
                 new_tokens, lookup = self.run_prefill(sequences, config), PromptLookup()
             elif use_speculation and (draft := lookup.propose_draft(sequences[0])[: limit - 1]):
                 new_tokens = self.verify_draft(sequences[0], draft, config)

@@ -1,17 +1,13 @@
 """Errors that the user can correct, as opposed to bugs."""
 
 import importlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-OUT_OF_MEMORY_PATTERNS = (
-    "MemoryError",
-    "out of memory",
-    "allocate memory",
-    "enough memory",
-    "bad_alloc",
-    "size calculation overflowed",
+OUT_OF_MEMORY = re.compile(
+    "MemoryError|(out of|allocate|enough) memory|bad_alloc|size calculation overflowed"
 )
 
 
@@ -29,7 +25,7 @@ def translate_errors(memory_advice: str) -> Iterator[None]:
     except OSError as error:
         raise UserError(f"{error}; check the path, its permissions and the free space") from error
     except (MemoryError, RuntimeError) as error:
-        if not any(pattern in repr(error) for pattern in OUT_OF_MEMORY_PATTERNS):
+        if not OUT_OF_MEMORY.search(repr(error)):
             raise
         raise UserError(f"out of memory; {memory_advice}") from error
 

@@ -13,9 +13,7 @@ class GenerationConfig:
     title: ClassVar[str] = "sampling"
 
     max_new_tokens: int = option(256, "maximum tokens to generate", minimum=1)
-    temperature: float = option(
-        0.8, "divides the logits before sampling; 0 selects greedy decoding"
-    )
+    temperature: float = option(0.8, "divides the logits; 0 selects greedy decoding")
     top_k: int = option(50, "sample from this many most probable tokens; 0 disables it")
     top_p: float = option(1.0, "nucleus sampling: the probability mass to sample from", maximum=1)
     repetition_penalty: float = option(
@@ -25,10 +23,10 @@ class GenerationConfig:
     thinking: bool = option(False, "enable a reasoning model's <think> block")
     speculate: bool = option(True, "on a CPU, check several guessed tokens in each forward pass")
 
-
-def create_generation_config(values: dict[str, Any]) -> GenerationConfig:
-    names = values.keys() & {field.name for field in fields(GenerationConfig)}
-    return GenerationConfig(**{name: values[name] for name in names})
+    @staticmethod
+    def from_dict(values: dict[str, Any]) -> "GenerationConfig":
+        names = values.keys() & {field.name for field in fields(GenerationConfig)}
+        return GenerationConfig(**{name: values[name] for name in names})
 
 
 @dataclass(frozen=True)
@@ -73,9 +71,7 @@ class SampleSettings(GenerateSettings, ColumnSettings, LoadSettings):
                 "give only one of --prompt, --prompt-file, --prompts-file, --instruction and --chat"
             )
         if self.chat and self.num_samples > 1:
-            raise UserError(
-                f"--chat gives one answer per turn; omit --num-samples {self.num_samples}"
-            )
+            raise UserError("--chat gives one answer per turn; omit --num-samples")
         if self.columns and not self.prompts_file:
             raise UserError("--columns needs --prompts-file; add it")
         if self.input and not self.instruction:

@@ -17,15 +17,9 @@ import numpy as np
 from filelock import FileLock
 
 from pocketlm import distributed, storage
+from pocketlm.data import corpus
 from pocketlm.data.batch import get_permutation, get_step_indices, split_into_groups
 from pocketlm.data.columns import Columns
-from pocketlm.data.corpus import (
-    MIN_VALIDATION_BYTES,
-    Corpus,
-    CorpusProfile,
-    SplitPlan,
-    hash_segment,
-)
 from pocketlm.data.files import find_text_files, get_default_corpus_files
 from pocketlm.data.readers import get_suffix
 from pocketlm.errors import UserError
@@ -91,8 +85,8 @@ class PretrainingData:
         val_files = find_text_files(settings.val_data, encoding, roles)
         val_paths = {path.resolve() for path in val_files}  # even inside a --data directory
         files = [path for path in files if path.resolve() not in val_paths]
-        self.training = Corpus(files, encoding if data else "utf-8", clean, roles)
-        self.validation = Corpus(val_files, encoding, clean, roles)
+        self.training = corpus.Corpus(files, encoding if data else "utf-8", clean, roles)
+        self.validation = corpus.Corpus(val_files, encoding, clean, roles)
         self.val_share = 0 if val_files else settings.val_share
         self.file_stats = self.get_file_stats()
         self.fingerprint = storage.hash_files(files) + storage.hash_files(val_files)
@@ -111,9 +105,10 @@ class PretrainingData:
             if stat != self.file_stats[path]:
                 raise UserError(f"{path} changed while it was being read; run the command again")
 
-    def read_profile(self) -> tuple[CorpusProfile, SplitPlan]:
-        self.training.excluded_hashes = set(map(hash_segment, self.validation.read_segments()))
-        profile = CorpusProfile()
+    def read_profile(self) -> tuple[corpus.CorpusProfile, corpus.SplitPlan]:
+        hashes = map(corpus.hash_segment, self.validation.read_segments())
+        self.training.excluded_hashes = set(hashes)
+        profile = corpus.CorpusProfile()
         file_size = sum(path.stat().st_size for path in self.training.files)
         with ProgressBar("Reading", file_size, "byte") as progress:
             for segment in self.training.read_segments():
@@ -166,7 +161,7 @@ class PretrainingData:
             sample, byte_count = self.read_sample(), self.scan_corpus()[0].byte_count
             # Many distinct characters that are all rare, such as a few quotations, do not count.
             counts = sorted(Counter(sample).values(), reverse=True)
-            is_short = (self.val_share or 0.1) * byte_count < MIN_VALIDATION_BYTES
+            is_short = (self.val_share or 0.1) * byte_count < corpus.MIN_VALIDATION_BYTES
             return {
                 "byte_count": byte_count,
                 "has_large_alphabet": len(counts) > 1000 and sum(counts[256:]) > 0.1 * len(sample),
@@ -175,7 +170,7 @@ class PretrainingData:
                 "unused_keys": [*self.training.columns.unused_keys],
             }
 
-        _, values = get_cache_entry(self.cache_key, [], analyze_text)
+        _, values = get_cache_entry(self.cache_key, analyze_text)
         # On a cache hit, no record has been read.
         self.training.columns.unused_keys.update(values.pop("unused_keys"))
         self.training.columns.report_unused()
@@ -186,9 +181,7 @@ class PretrainingData:
         merges, vocab_size = settings.merges, settings.vocab_size
         merges = 0 if settings.tokenizer == "char" else vocab_size if merges is None else merges
         key = [self.cache_key, merges, vocab_size]
-        _, spec = get_cache_entry(
-            key, [], lambda: train_bpe(self.read_sample(), merges, vocab_size)
-        )
+        _, spec = get_cache_entry(key, lambda: train_bpe(self.read_sample(), merges, vocab_size))
         return create_tokenizer(spec)
 
     def tokenize(self, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
@@ -206,13 +199,13 @@ class PretrainingData:
             return {}
 
         key = [self.cache_key, tokenizer.spec, tokenizer.separator_id]
-        paths, _ = get_cache_entry(key, [".train", ".val"], write_tokens)
+        paths, _ = get_cache_entry(key, write_tokens, [".train", ".val"])
         training, validation = (
             np.memmap(path, dtype, "r") if path.stat().st_size else np.empty(0) for path in paths
         )
         if len(training) < 3 or (self.validation.files and len(validation) < 2):
-            corpus = self.training if len(training) < 3 else self.validation
-            raise UserError(f"{corpus.files[0]} has too little text; give at least a sentence")
+            files = (self.training if len(training) < 3 else self.validation).files
+            raise UserError(f"{files[0]} has too little text; give at least a sentence")
         self.tokenizer, self.token_counts = tokenizer, (len(training), len(validation))
         logger.info(f"{len(training):,} tokens to train on, {len(validation):,} to validate")
         if self.val_share and not len(validation):
@@ -235,7 +228,7 @@ DEFAULT_LIMIT_GB = 20
 
 
 def get_cache_entry(
-    key: object, suffixes: Sequence[str], create: Callable[..., dict[str, Any]]
+    key: object, create: Callable[..., dict[str, Any]], suffixes: Sequence[str] = ()
 ) -> tuple[list[Path], dict[str, Any]]:
     """Return an entry's files and metadata. On a miss, `create(*paths)` produces both."""
     digest = hashlib.sha256(json.dumps([CACHE_VERSION, key]).encode()).hexdigest()[:32]

@@ -66,6 +66,10 @@ class StoredRun:
     arguments: dict[str, Any]  # as the user gave them
     scaler: dict[str, Any]
 
+    def get_planned_steps(self) -> int:
+        """Return the step count that an extension must exceed. --minutes plans no count."""
+        return self.state.step if self.settings["minutes"] else self.settings["steps"]
+
 
 def read_stored_run(directory: Path) -> StoredRun:
     metadata = storage.read_metadata(directory / RESUME_FILE)
@@ -92,18 +96,6 @@ LENGTH_KEYS = ("steps", "epochs", "minutes")
 CLAMPED_KEYS = ("context", "batch_size", "grad_accum")  # compared after they have been resolved
 
 
-def find_resume_directory(script: str, arguments: Arguments) -> Path:
-    name = arguments["resume"]
-    if name == LATEST and not arguments.get("out"):
-        return find_latest_run(
-            RESUME_FILE, lambda path: read_stored_run(path).state.script == script
-        )
-    directory = storage.expand_path(arguments["out"] if name == LATEST else name)
-    if not (directory / RESUME_FILE).exists():
-        raise UserError(f"{directory} holds no run to resume; check the path, or start a run")
-    return directory
-
-
 def make_paths_absolute(settings: dict[str, Any]) -> dict[str, Any]:
     """Return `settings` with absolute paths, so that --resume works in any working directory."""
 
@@ -120,11 +112,6 @@ def make_paths_absolute(settings: dict[str, Any]) -> dict[str, Any]:
 def raise_conflict(stored: StoredRun, key: str, value: Any) -> NoReturn:
     original = f"{format_flag(key)} {stored.settings.get(key)}"
     raise UserError(f"{stored.directory} began with {original}, not {value}; omit the flag")
-
-
-def get_planned_steps(stored: StoredRun) -> int:
-    """Return the step count that an extension must exceed. A --minutes run has no planned count."""
-    return stored.state.step if stored.settings["minutes"] else stored.settings["steps"]
 
 
 def merge_settings(
@@ -152,7 +139,7 @@ def merge_settings(
     if changes.keys() & LENGTH_KEYS:  # an extension replaces the run's length
         changes |= {key: arguments.get(key) for key in LENGTH_KEYS}
     elif stored.state.finished:
-        steps = 2 * get_planned_steps(stored)
+        steps = 2 * stored.get_planned_steps()
         remedy = format_command(stored.state.script, "--resume", directory, "--steps", steps)
         raise UserError(f"{directory} has finished; to extend it, raise --steps: {remedy}")
 
@@ -174,7 +161,7 @@ def check_resolved_settings(settings: LoopSettings, stored: StoredRun) -> None:
         raise_conflict(stored, key, getattr(settings, key))
     if all(getattr(settings, key) == original[key] for key in LENGTH_KEYS):
         return
-    if settings.steps <= (planned_steps := get_planned_steps(stored)):
+    if settings.steps <= (planned_steps := stored.get_planned_steps()):
         raise UserError(
             f"{stored.directory} has {planned_steps:,} steps, so it cannot be extended to "
             f"{settings.steps:,}; raise --steps or --epochs"
@@ -206,7 +193,7 @@ class Run(Progress, Generic[Settings]):
         self.locks, self.directory, self.stored = locks, Path(), None
         self.scaler_state: dict[str, Any] = {}
         if arguments.get("resume"):
-            directory = find_resume_directory(self.script, arguments)
+            directory = self.find_resume_directory(arguments["resume"], arguments.get("out", ""))
             if distributed.is_main_process() and not self.try_lock(directory):
                 raise UserError(f"another process is training in {directory}; stop it, or wait")
             self.stored = stored = read_stored_run(directory)
@@ -221,6 +208,15 @@ class Run(Progress, Generic[Settings]):
             raise UserError(f"{out} is in use; choose another --out, or --resume its run")
         self.start_time = time.monotonic() - self.seconds  # as if it had never been interrupted
         self.device_config = select_device_config(self.settings.device, self.settings.dtype)
+
+    def find_resume_directory(self, name: str, out: str) -> Path:
+        if name == LATEST and not out:
+            script = self.script
+            return find_latest_run(RESUME_FILE, lambda p: read_stored_run(p).state.script == script)
+        directory = storage.expand_path(out if name == LATEST else name)
+        if not (directory / RESUME_FILE).exists():
+            raise UserError(f"{directory} holds no run to resume; check the path, or start a run")
+        return directory
 
     def check_inputs(self, fingerprint: str, is_read_differently: Callable[[], bool]) -> None:
         """`is_read_differently` tells whether format 2 gave other examples or another split."""
