@@ -54,6 +54,7 @@ class Evaluate(_Data, Generate, total=False):
     quantize: Literal["int8", "nf4"] | None
     shots: int | None
     shots_data: _Paths | None
+    answer_format: Literal["label", "text", "zero-based", "one-based"] | None
     generate: bool | None
     out: str | Path | None
 
