@@ -18,7 +18,7 @@ from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.checkpoint.model import load_for_inference
 from pocketlm.cli import CheckpointSettings, ColumnSettings, Precision, option
 from pocketlm.data.batch import MAX_ROW_LENGTH, Batch, pack_examples, split_into_rows
-from pocketlm.data.columns import Columns
+from pocketlm.data.columns import ColumnMapping
 from pocketlm.data.corpus import Corpus
 from pocketlm.data.files import find_files, is_text_file
 from pocketlm.data.questions import QUESTION_KEYS, Question, is_question, read_questions
@@ -55,7 +55,7 @@ class EvaluateSettings(GenerationConfig, ColumnSettings, CheckpointSettings):
     script: ClassVar[str] = "evaluate"
     example: ClassVar[str] = "--ckpt runs/tiny --data book.txt"
     common_flags: ClassVar[tuple[str, ...]] = ("ckpt", "data", "json", "generate")
-    memory_advice: ClassVar[str] = "lower --context or --batch-size, or add --dtype auto"
+    out_of_memory_hint: ClassVar[str] = "lower --context or --batch-size, or add --dtype auto"
 
     data: Sequence[str] = option(
         (), "text, instructions or questions: paths or URLs", metavar="PATH"
@@ -85,7 +85,7 @@ class EvaluateSettings(GenerationConfig, ColumnSettings, CheckpointSettings):
             raise UserError("--shots-data needs --shots, as in --shots 5; add that flag")
 
 
-def detect_kind(path: Path, encoding: str, columns: Columns) -> str:
+def detect_kind(path: Path, encoding: str, columns: ColumnMapping) -> str:
     if get_suffix(path) not in RECORD_SUFFIXES or "text" in columns.assigned:
         return "text"
     record = read_first_record(path, encoding, columns)
@@ -95,7 +95,9 @@ def detect_kind(path: Path, encoding: str, columns: Columns) -> str:
     return "instructions" if has_answer else "text"
 
 
-def find_data(names: Sequence[str], encoding: str, columns: Columns) -> tuple[str, list[Path]]:
+def find_data(
+    names: Sequence[str], encoding: str, columns: ColumnMapping
+) -> tuple[str, list[Path]]:
     """Return one of the DATA_KINDS, and the files of that kind."""
 
     def is_included(path: Path) -> bool:
@@ -221,11 +223,13 @@ def reserve_answers_file(name: str) -> Iterator[Path]:
 
 def load_questions(files: list[Path], settings: EvaluateSettings) -> list[Question]:
     """Return the questions, each after its few-shot examples."""
-    columns = Columns(settings.columns, QUESTION_KEYS)
+    columns = ColumnMapping(settings.columns, QUESTION_KEYS)
     options = settings.encoding, columns, settings.answer_format
     questions = shot_pool = [q for path in files for q in read_questions(path, *options)]
     if settings.shots_data:
-        kind, files = find_data(settings.shots_data, settings.encoding, Columns(settings.columns))
+        kind, files = find_data(
+            settings.shots_data, settings.encoding, ColumnMapping(settings.columns)
+        )
         if kind != "questions":
             raise UserError(f"--shots-data {files[0]} holds {kind}; give it questions")
         shot_pool = [q for path in files for q in read_questions(path, *options)]
@@ -237,7 +241,7 @@ def load_questions(files: list[Path], settings: EvaluateSettings) -> list[Questi
 def evaluate(settings: EvaluateSettings, loaded: LoadedModel | None = None) -> Metrics:
     """Return the metrics of `loaded`, or else of the model in --ckpt."""
     # The data is validated first, as loading the model may take minutes.
-    encoding, columns = settings.encoding, Columns(settings.columns)
+    encoding, columns = settings.encoding, ColumnMapping(settings.columns)
     kind, files = find_data(settings.data, encoding, columns)
     if settings.generate and kind != "instructions":
         raise UserError(f"--generate does not apply to {files[0]}, which holds {kind}; omit it")

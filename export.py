@@ -28,7 +28,7 @@ class ExportSettings(CheckpointSettings):
     example: ClassVar[str] = "--ckpt runs/tiny --out tiny.gguf"
     common_flags: ClassVar[tuple[str, ...]] = ("ckpt", "out", "quantize")
     unused_flags: ClassVar[tuple[str, ...]] = ("seed", "encoding")
-    memory_advice: ClassVar[str] = "close other programs, or add --dtype float16"
+    out_of_memory_hint: ClassVar[str] = "close other programs, or add --dtype float16"
 
     out: str = option("", "a new directory, or a file name that ends in .gguf", metavar="PATH")
     quantize: Literal["q8_0"] | None = option(None, "write a GGUF file in 8 bits, not float16")

@@ -76,7 +76,9 @@ class LoraSettings(config.FinetuneSettings):
 
     script: ClassVar[str] = "finetune_lora"
     unused_flags: ClassVar[tuple[str, ...]] = ("embedding_lr_scale", "head_lr_scale")
-    memory_advice: ClassVar[str] = config.FinetuneSettings.memory_advice + " or --quantize nf4"
+    out_of_memory_hint: ClassVar[str] = (
+        config.FinetuneSettings.out_of_memory_hint + " or --quantize nf4"
+    )
 
     rank: int = option(8, "rank of each update", minimum=1)
     alpha: float = option(32, "updates are scaled by alpha / rank", minimum=1e-6)

@@ -18,7 +18,9 @@ class SftSettings(FinetuneSettings):
     """Fine-tune all weights on instructions or conversations, and save a model directory."""
 
     script: ClassVar[str] = "finetune_sft"
-    memory_advice: ClassVar[str] = FinetuneSettings.memory_advice + ", or use finetune_lora.py"
+    out_of_memory_hint: ClassVar[str] = (
+        FinetuneSettings.out_of_memory_hint + ", or use finetune_lora.py"
+    )
 
     optimizer: Literal["muon", "adamw"] | None = option(  # type: ignore[assignment]
         None, "optimizer of the blocks' matrices (default: muon below 30M parameters)"

@@ -17,7 +17,7 @@ from pocketlm import evaluate, export, finetune_dpo, finetune_lora, finetune_sft
 from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.checkpoint.model import load_for_inference
 from pocketlm.cli import LATEST, Arguments, check_keywords, get_flag_fields, parse_keywords
-from pocketlm.data.columns import Columns, RecordError
+from pocketlm.data.columns import ColumnMapping, RecordError
 from pocketlm.data.conversations import parse_messages
 from pocketlm.data.corpus import Corpus
 from pocketlm.data.files import find_text_files
@@ -56,7 +56,7 @@ def parse_call(settings_class: Any, given: Any) -> Iterator[Arguments]:
     keywords = {name: value for name, value in given.items() if value is not None}
     if isinstance(keywords.get("resume"), bool):
         keywords["resume"] = LATEST if keywords["resume"] else None
-    with translate_errors(settings_class.memory_advice), torch.inference_mode(False):
+    with translate_errors(settings_class.out_of_memory_hint), torch.inference_mode(False):
         with tempfile.TemporaryDirectory() as directory:
             # Data from memory passes through a file, so that it is read by the same rules.
             for name in sorted(keywords.keys() & MEMORY_KEYWORDS.keys()):
@@ -131,8 +131,8 @@ def read_documents(
     """Yield (file, text) for each document that `train_model` would read from `data`."""
     check_keywords(keywords, ["encoding", "clean", "columns"])
     settings = TrainSettings(**parse_keywords(TrainSettings, {"data": data, **keywords}))
-    columns = Columns(settings.columns)
-    with translate_errors(settings.memory_advice):
+    columns = ColumnMapping(settings.columns)
+    with translate_errors(settings.out_of_memory_hint):
         for path in find_text_files(settings.data, settings.encoding, columns):
             segments = Corpus([path], settings.encoding, settings.clean, columns).read_segments()
             yield from ((path, text) for text in "".join(segments).split(END_OF_TEXT)[1:])
@@ -169,7 +169,7 @@ class LanguageModel:
     def module(self) -> Model:
         """The GPT or Llama, plain and differentiable. Generation uses its weights from now on."""
         settings = self._settings
-        with self._lock, translate_errors(settings.memory_advice), torch.inference_mode(False):
+        with self._lock, translate_errors(settings.out_of_memory_hint), torch.inference_mode(False):
             # Packed weights have no gradient, and 16 bits would round small updates away.
             if not (self._is_exposed or settings.quantize):
                 self._load("float32" if settings.dtype == "auto" else settings.dtype, False)
@@ -199,7 +199,7 @@ class LanguageModel:
         engine.set_seed(seed)
         if not is_chat:
             engine.cache.lengths = [0] * len(engine.cache.lengths)
-        with translate_errors(LoadSettings.memory_advice):
+        with translate_errors(LoadSettings.out_of_memory_hint):
             yield engine
         if not self._is_exposed:
             self._idle_engines.append(engine)
@@ -264,7 +264,7 @@ class LanguageModel:
         return parse_response("".join(pieces), config.thinking, has_tools=bool(tools))
 
     def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[list[float]]:
-        with translate_errors(LoadSettings.memory_advice):
+        with translate_errors(LoadSettings.out_of_memory_hint):
             return score_tokens(self._model, pairs, self._device_config)
 
     def score(self, prompt: Prompt, continuation: str) -> float:
@@ -281,7 +281,7 @@ class LanguageModel:
 
     def save(self, path: str | Path) -> Path:
         """Write the current weights as a new model directory, as export.py does."""
-        with translate_errors(export.ExportSettings.memory_advice):
+        with translate_errors(export.ExportSettings.out_of_memory_hint):
             directory = export.prepare_output_path(str(path))
             export.export_directory(directory, self.module, self._checkpoint)
         return directory

@@ -39,7 +39,7 @@ class CommonSettings:
     example: ClassVar[str] = "--ckpt runs/tiny"  # the arguments of the example in --help
     common_flags: ClassVar[tuple[str, ...]] = ()  # the fields that --help lists first
     unused_flags: ClassVar[tuple[str, ...]] = ()  # inherited fields that the script ignores
-    memory_advice: ClassVar[str]  # the remedy in an out-of-memory message
+    out_of_memory_hint: ClassVar[str]  # the hint in an out-of-memory message
 
     device: str = option("auto", "cpu, cuda, cuda:N or mps; auto selects a usable GPU")
     dtype: Precision = option("auto", "precision; auto selects the fastest on the device")

@@ -66,8 +66,8 @@ def find_cuda_error(device: torch.device) -> str | None:
         with warnings.catch_warnings(action="ignore"):  # torch warns about the same cause
             torch.ones(1, device=device).add(1).item()
     except RuntimeError as error:  # an old driver, or no kernels for this GPU
-        remedy = "update the NVIDIA driver, or install a build of torch for this GPU"
-        return f"{str(error).splitlines()[0]}; {remedy} from https://pytorch.org/get-started/"
+        hint = "update the NVIDIA driver, or install a build of torch for this GPU"
+        return f"{str(error).splitlines()[0]}; {hint} from https://pytorch.org/get-started/"
     return None
 
 

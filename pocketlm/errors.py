@@ -12,11 +12,11 @@ OUT_OF_MEMORY = re.compile(
 
 
 class UserError(Exception):
-    """Invalid input or a failing environment. The message names the cause and the remedy."""
+    """Invalid input or a failing environment. The message names the cause and gives a hint."""
 
 
 @contextmanager
-def translate_errors(memory_advice: str) -> Iterator[None]:
+def translate_errors(out_of_memory_hint: str) -> Iterator[None]:
     """Convert file system errors and allocation failures to UserError."""
     try:
         yield
@@ -27,7 +27,7 @@ def translate_errors(memory_advice: str) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not OUT_OF_MEMORY.search(repr(error)):
             raise
-        raise UserError(f"out of memory; {memory_advice}") from error
+        raise UserError(f"out of memory; {out_of_memory_hint}") from error
 
 
 def import_optional(module: str, package: str, purpose: str) -> ModuleType:

@@ -39,7 +39,7 @@ class GenerateSettings(GenerationConfig):
 @dataclass(frozen=True)
 class LoadSettings(CheckpointSettings):
     script: ClassVar[str] = "sample"
-    memory_advice: ClassVar[str] = (
+    out_of_memory_hint: ClassVar[str] = (
         "lower --num-samples, --batch-size or --max-new-tokens, or add --quantize int8"
     )
 

@@ -70,7 +70,7 @@ def run_command(
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        with translate_errors(settings_class.memory_advice):
+        with translate_errors(settings_class.out_of_memory_hint):
             arguments = parse_arguments(settings_class, argv, defaults)
             for index, text in enumerate(arguments.get("stop", ())):  # a shell leaves \n escaped
                 arguments["stop"][index] = re.sub(r"\\[nt\\]", lambda m: ESCAPES[m[0]], text)

@@ -14,7 +14,7 @@ from helpers import (
     write_records,
 )
 from pocketlm.checkpoint.hub import locate_model
-from pocketlm.data.columns import Columns
+from pocketlm.data.columns import ColumnMapping
 from pocketlm.data.records import load_records
 from pocketlm.data.sft import tokenize_conversation, tokenize_records
 from pocketlm.errors import UserError
@@ -174,7 +174,7 @@ TAGGED_TOOL_CHAT = [
 
 def tokenize_record(template, record):
     """Return (tokens, loss mask) for each sequence of `record`, after loading it from a file."""
-    records = load_records([write_records("a.jsonl", [record])], "utf-8", Columns())
+    records = load_records([write_records("a.jsonl", [record])], "utf-8", ColumnMapping())
     [example] = tokenize_records(records, template, 9999)
     return [(sequence.tokens.tolist(), sequence.loss_mask) for sequence in example.sequences]
 

@@ -29,7 +29,7 @@ from helpers import (
 )
 from pocketlm.data import corpus, files, readers
 from pocketlm.data.batch import get_step_indices
-from pocketlm.data.columns import Columns
+from pocketlm.data.columns import ColumnMapping
 from pocketlm.data.corpus import Corpus
 from pocketlm.data.pretraining import PretrainingData, get_training_starts, get_validation_windows
 from pocketlm.errors import UserError
@@ -46,7 +46,7 @@ JSONL_TEXT = "\n\n".join(map(json.dumps, RECORDS))
 
 
 def read_documents(*names, encoding="utf-8", clean=False, columns=()):
-    columns = Columns(columns)
+    columns = ColumnMapping(columns)
     paths = files.find_text_files([*map(str, names)], encoding, columns)
     return "".join(Corpus(paths, encoding, clean, columns).read_segments()).split(END_OF_TEXT)[1:]
 
@@ -131,7 +131,7 @@ def test_an_invalid_file_is_reported_with_its_name_and_cause(
     ],
 )
 def test_a_cell_is_never_taken_for_the_header(name, delimiter, is_read_differently):
-    path, columns = CASES / name, Columns()
+    path, columns = CASES / name, ColumnMapping()
     if name.endswith(".tsv"):  # its second row is not valid CSV, as text follows a closing quote
         expected = ["Hello, world", '"Stop," she said.']
     else:
@@ -145,7 +145,7 @@ def test_a_cell_is_never_taken_for_the_header(name, delimiter, is_read_different
 @pytest.mark.parametrize("title", ["", "Export, March\n\n", "Prompt\n", "sep=,\n"])
 def test_an_ordinary_table_is_read_as_before(title):
     Path("a.csv").write_text(f"{title}prompt,output\ninput,text\n")
-    columns = Columns()
+    columns = ColumnMapping()
     record = readers.read_first_record(Path("a.csv"), "utf-8", columns)
     assert record == {"prompt": "input", "output": "text"} and not columns.is_read_differently
 
@@ -167,7 +167,7 @@ def test_any_table_that_the_csv_module_writes_is_read_back(seed):
         quoting = generator.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
         with open(path, "w", newline="", encoding="utf-8") as file:
             csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([header, *rows])
-        records = readers.read_records(path, "utf-8", Columns(), lambda record, _: record)
+        records = readers.read_records(path, "utf-8", ColumnMapping(), lambda record, _: record)
         assert list(records) == [dict(zip(header, row, strict=True)) for row in rows]
 
 

@@ -7,7 +7,7 @@ import torch
 from finetune_dpo import compute_dpo_losses, compute_log_ratios
 from helpers import CPU_FLOAT32, load_checkpoint, randomize_weights, read_metric, write_records
 from pocketlm.data.batch import pack_examples
-from pocketlm.data.columns import Columns
+from pocketlm.data.columns import ColumnMapping
 from pocketlm.data.records import load_records
 from pocketlm.data.sft import tokenize_records
 from pocketlm.tokenization.chat_template import ChatTemplate
@@ -27,7 +27,7 @@ def test_the_loss_equals_trls(trained_runs):
     reference, tokenizer = load_checkpoint(base)
     policy = randomize_weights(load_checkpoint(base)[0])
     path = write_records("a.jsonl", PAIRS[8:12])
-    records = load_records([path], "utf-8", Columns(()), is_preference=True)
+    records = load_records([path], "utf-8", ColumnMapping(()), is_preference=True)
     batch = pack_examples(tokenize_records(records, ChatTemplate(tokenizer), 64))
     policy_ratios, reference_ratios = (
         compute_log_ratios(compute_sequence_log_probabilities(model, batch, CPU_FLOAT32))

@@ -22,7 +22,7 @@ from helpers import (
     write_records,
 )
 from pocketlm.data.batch import pack_examples
-from pocketlm.data.columns import Columns
+from pocketlm.data.columns import ColumnMapping
 from pocketlm.data.questions import Question
 from pocketlm.errors import UserError
 from pocketlm.evaluate import EvaluateSettings, evaluate, find_data, load_questions
@@ -35,7 +35,7 @@ ANATOMY_PREAMBLE = "The following are multiple choice questions (with answers) a
 
 def read_questions(name, **flags):
     settings = EvaluateSettings(data=[str(name)], **flags)
-    kind, files = find_data(settings.data, "utf-8", Columns(settings.columns))
+    kind, files = find_data(settings.data, "utf-8", ColumnMapping(settings.columns))
     assert kind == "questions"
     return load_questions(files, settings)
 
@@ -175,7 +175,7 @@ def test_filling_a_blank_is_reported_as_unsupported():
 
 def test_operands_named_a_and_b_are_not_choices():
     write_records("a.jsonl", [{"question": "1 + 2?", "a": 1, "b": 2, "answer": 3}])
-    assert find_data(["a.jsonl"], "utf-8", Columns())[0] == "instructions"
+    assert find_data(["a.jsonl"], "utf-8", ColumnMapping())[0] == "instructions"
 
 
 def test_the_arc_easy_file():
@@ -248,7 +248,7 @@ def test_parquet_files_take_their_subject_from_the_directory():
 def test_a_wide_table_of_instructions_is_not_detected_as_mmlu(column_count):
     header = ["instruction", "output", "id", "source", "date", "note", "url"][:column_count]
     write_csv("a.csv", [header, ["Add 1 and 1.", "2", "7", "me", "May", "", "x"][:column_count]])
-    assert find_data(["a.csv"], "utf-8", Columns(()))[0] == "instructions"
+    assert find_data(["a.csv"], "utf-8", ColumnMapping(()))[0] == "instructions"
 
 
 @pytest.mark.parametrize(

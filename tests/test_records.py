@@ -21,7 +21,7 @@ from helpers import (
 )
 from pocketlm.checkpoint.metadata import open_checkpoint
 from pocketlm.checkpoint.model import save_model
-from pocketlm.data.columns import Columns
+from pocketlm.data.columns import ColumnMapping
 from pocketlm.data.prompts import load_prompts, read_prompt
 from pocketlm.data.records import (
     compute_split_hashes,
@@ -46,7 +46,7 @@ RECORD_JSON = '{"instruction": "加法", "input": "1, 0.5", "output": 1.50}'
 
 
 def load_conversations(name, is_preference=False, columns=()):
-    records = load_records([str(name)], "utf-8", Columns(columns), is_preference)
+    records = load_records([str(name)], "utf-8", ColumnMapping(columns), is_preference)
     return [record.conversations for record in records]
 
 
@@ -345,7 +345,9 @@ def test_an_ambiguous_layout_is_an_error_with_a_remedy(name):
 
 def test_an_assigned_text_key_is_trained_whole_despite_other_layouts():
     record = SFT_DATASETS["alpaca"][0]
-    [parsed] = load_records([write_records("a.jsonl", [record])], "utf-8", Columns(["text=text"]))
+    [parsed] = load_records(
+        [write_records("a.jsonl", [record])], "utf-8", ColumnMapping(["text=text"])
+    )
     assert parsed.text == record["text"]
 
 
@@ -368,19 +370,19 @@ def test_the_validation_fraction_is_near_val_share_despite_duplicates(seed):
 
 
 def test_pairs_with_one_prompt_stay_in_one_split():
-    columns = Columns()
+    columns = ColumnMapping()
     records = load_records([str(CASES / "dpo_shared_prompt.jsonl")], "utf-8", columns, True)
     splits = split_train_validation(records, compute_split_hashes(records, columns), 0.2)
     training, validation = ({r.conversations[0][0]["content"] for r in split} for split in splits)
     assert validation and training.isdisjoint(validation) and columns.is_read_differently
-    columns, distinct = Columns(), records[::3]
+    columns, distinct = ColumnMapping(), records[::3]
     assert compute_split_hashes(distinct, columns) == [*map(hash_record, distinct)]
     assert not columns.is_read_differently
 
 
 @pytest.mark.parametrize(("weight", "expected"), [(0, True), (1, False)])
 def test_only_a_loss_weight_of_zero_changes_what_a_stored_run_trains_on(weight, expected):
-    columns, messages = Columns(), [CHAT[0], CHAT[1] | {"loss_weight": weight}, *CHAT]
+    columns, messages = ColumnMapping(), [CHAT[0], CHAT[1] | {"loss_weight": weight}, *CHAT]
     load_records([write_records("a.jsonl", [messages])], "utf-8", columns)
     assert columns.is_read_differently == expected
 
@@ -393,7 +395,7 @@ def test_tools_in_a_system_message_as_in_minimind():
     turns = [{"role": "system", "content": "", "tools": json.dumps([TOOL])}, CHAT[0]]
     turns.append({"role": "assistant", "content": "", "tool_calls": json.dumps([CALL])})
     [record] = load_records(
-        [write_records("a.jsonl", [{"conversations": turns}])], "utf-8", Columns()
+        [write_records("a.jsonl", [{"conversations": turns}])], "utf-8", ColumnMapping()
     )
     assert record.tools == (TOOL,)
     assert record.conversations[0][1]["tool_calls"] == [{"type": "function", "function": CALL}]
@@ -410,7 +412,7 @@ def test_existing_tool_tags_are_not_duplicated_in_the_hermes_layout():
         "tools": json.dumps([TOOL]),
         "task": "Dim the lamp in the hall",
     }
-    [record] = load_records([write_records("a.jsonl", [source])], "utf-8", Columns())
+    [record] = load_records([write_records("a.jsonl", [source])], "utf-8", ColumnMapping())
     assert (
         not record.tools and record.conversations[0][3:5] == [{"role": "tool", "content": "1"}] * 2
     )
@@ -529,7 +531,7 @@ def test_any_conversation_gives_the_same_tokens_and_mask_in_each_layout(seed):
             rows = [["system", "messages"], [system, json.dumps(make_messages(*texts))]]
             csv.writer(file).writerows(rows)
         names = [write_records("a.jsonl", [*records, records[0]["messages"]]), "a.csv"]
-        examples = tokenize_records(load_records(names, "utf-8", Columns()), template, 9999)
+        examples = tokenize_records(load_records(names, "utf-8", ColumnMapping()), template, 9999)
         results = {(s.tokens.tobytes(), s.loss_mask) for e in examples for s in e.sequences}
         assert len(examples) == len(records) + 2 and len(results) == 1
 
@@ -708,7 +710,7 @@ def test_special_tokens_in_a_text_record_are_encoded_as_special():
     transformers = pytest.importorskip("transformers")
     checkpoint = open_checkpoint(require_pretrained(SMOLLM_INSTRUCT))
     reference = transformers.PreTrainedTokenizerFast.from_pretrained(checkpoint.source.directory)
-    records = load_records([str(CASES / "chatml_text.jsonl")], "utf-8", Columns())
+    records = load_records([str(CASES / "chatml_text.jsonl")], "utf-8", ColumnMapping())
     [example] = tokenize_records(records, ChatTemplate(checkpoint.tokenizer), 1024)
     expected = reference.encode(json.loads((CASES / "chatml_text.jsonl").read_bytes())["text"])
     assert example.sequences[0].tokens.tolist() == expected and len(expected) == 18

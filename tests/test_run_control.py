@@ -82,7 +82,8 @@ def test_settings_json_has_the_resolved_settings_and_the_flags(run_script, quick
 
 
 def test_epochs_determine_the_steps(run_script, finetuning_command):
-    result = run_script(*finetuning_command, "--epochs", 1.5, "--patience", 0, "--out", "run")
+    flags = ["--epochs", 1.5, "--batch-size", 4, "--patience", 0, "--out", "run"]
+    result = run_script(*finetuning_command, *flags)
     steps_per_epoch = 24 / 4
     if finetuning_command[0] == "train":
         [line] = [line for line in result.stderr.splitlines() if "tokens to train on" in line]

@@ -46,7 +46,7 @@ def is_message(value: Any) -> bool:
     return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
 
 
-class Columns:
+class ColumnMapping:
     """The roles of the keys, and what has been seen of them in the files of one command."""
 
     def __init__(self, assignments: Sequence[str] = (), default_keys: Roles = DEFAULT_KEYS) -> None:
@@ -161,7 +161,7 @@ def is_ambiguous(key: str, value: Any, used_texts: Sequence[str], question: str)
 
 
 def check_unused_keys(
-    unused: Record, columns: Columns, used_texts: Sequence[str], question: str = ""
+    unused: Record, columns: ColumnMapping, used_texts: Sequence[str], question: str = ""
 ) -> None:
     """Add the keys to `columns.unused_keys`, or raise RecordError if any is ambiguous."""
     keys = [key for key in unused if key not in columns.assigned.get("ignore", ())]

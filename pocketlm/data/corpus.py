@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pocketlm.cli import as_list
-from pocketlm.data.columns import Columns, Record, RecordError, check_unused_keys
+from pocketlm.data.columns import ColumnMapping, Record, RecordError, check_unused_keys
 from pocketlm.data.html import strip_html
 from pocketlm.data.readers import RECORD_SUFFIXES, check_text, get_suffix, open_text, read_records
 from pocketlm.storage import hash_text
@@ -29,7 +29,7 @@ class Corpus:
     files: list[Path]
     encoding: str = "utf-8"
     clean: bool = False
-    columns: Columns = field(default_factory=Columns)
+    columns: ColumnMapping = field(default_factory=ColumnMapping)
     excluded_hashes: Set[int] = frozenset()  # of the segments in --val-data
 
     def read_segments(self) -> Iterator[str]:

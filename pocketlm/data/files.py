@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from pocketlm.data.columns import Columns, is_prose, iterate_strings
+from pocketlm.data.columns import ColumnMapping, is_prose, iterate_strings
 from pocketlm.data.readers import RECORD_SUFFIXES, get_suffix, open_text, read_first_record
 from pocketlm.errors import UserError
 from pocketlm.progress import logger
@@ -115,7 +115,7 @@ def find_record_files(names: Sequence[str], log_skipped: bool = False) -> list[P
     return files
 
 
-def find_text_files(names: Sequence[str], encoding: str, columns: Columns) -> list[Path]:
+def find_text_files(names: Sequence[str], encoding: str, columns: ColumnMapping) -> list[Path]:
     return find_files(names, lambda path: is_text_file(path, encoding, columns))
 
 
@@ -125,7 +125,7 @@ def is_hidden_or_run(directory: Path) -> bool:
     return directory.name.startswith(".") or any(marker.exists() for marker in markers)
 
 
-def is_text_file(path: Path, encoding: str, columns: Columns) -> bool:
+def is_text_file(path: Path, encoding: str, columns: ColumnMapping) -> bool:
     """Whether a file in a directory belongs to the corpus. If so, a read error is reported."""
     if (suffix := get_suffix(path)) in (".txt", ".md", ".jsonl", ".ndjson", ".parquet"):
         return True

@@ -19,7 +19,7 @@ from filelock import FileLock
 from pocketlm import distributed, storage
 from pocketlm.data import corpus
 from pocketlm.data.batch import get_permutation, get_step_indices, split_into_groups
-from pocketlm.data.columns import Columns
+from pocketlm.data.columns import ColumnMapping
 from pocketlm.data.files import find_text_files, get_default_corpus_files
 from pocketlm.data.readers import get_suffix
 from pocketlm.errors import UserError
@@ -80,7 +80,7 @@ def get_validation_windows(
 class PretrainingData:
     def __init__(self, settings: TrainSettings) -> None:
         data, encoding, clean = settings.data, settings.encoding, settings.clean
-        roles = Columns(settings.columns)
+        roles = ColumnMapping(settings.columns)
         files = find_text_files(data, encoding, roles) if data else get_default_corpus_files()
         val_files = find_text_files(settings.val_data, encoding, roles)
         val_paths = {path.resolve() for path in val_files}  # even inside a --data directory

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pocketlm.data.columns import Columns, Record
+from pocketlm.data.columns import ColumnMapping, Record
 from pocketlm.data.conversations import add_system_prompt
 from pocketlm.data.files import resolve_path
 from pocketlm.data.readers import RECORD_SUFFIXES, check_text, get_suffix, open_text, read_records
@@ -39,7 +39,7 @@ def load_prompts(settings: SampleSettings) -> list[PromptRecord]:
     """A text file has one prompt per line. In a record, any reference answer is ignored."""
     if not settings.prompts_file:
         return []
-    path, columns = resolve_path(settings.prompts_file), Columns(settings.columns)
+    path, columns = resolve_path(settings.prompts_file), ColumnMapping(settings.columns)
 
     def parse(record: Record, location: str) -> PromptRecord:
         prompt, tools = parse_prompt(RecordParser(record, columns))

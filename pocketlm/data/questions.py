@@ -7,7 +7,13 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from pocketlm.data.columns import DEFAULT_KEYS, Columns, Record, RecordError, check_unused_keys
+from pocketlm.data.columns import (
+    DEFAULT_KEYS,
+    ColumnMapping,
+    Record,
+    RecordError,
+    check_unused_keys,
+)
 from pocketlm.data.conversations import decode_json
 from pocketlm.data.readers import get_suffix, open_text, read_records
 from pocketlm.data.records import RecordParser
@@ -34,7 +40,7 @@ class Question:
     content: frozenset[str] = field(default=frozenset(), compare=False)  # identifies a duplicate
 
 
-def find_choice_keys(record: Record, columns: Columns) -> list[str]:
+def find_choice_keys(record: Record, columns: ColumnMapping) -> list[str]:
     """Return the key of a list of choices, or one key for each choice."""
     keys = [key for key in record if key not in columns.assigned_keys]
     lists = [key for key in QUESTION_KEYS["choices"] if key in keys][:1]
@@ -42,7 +48,7 @@ def find_choice_keys(record: Record, columns: Columns) -> list[str]:
     return columns.assigned.get("choices") or lists or (lettered if len(lettered) > 1 else [])
 
 
-def is_question(record: Record, columns: Columns) -> bool:
+def is_question(record: Record, columns: ColumnMapping) -> bool:
     keys = find_choice_keys(flatten_layout(record), columns)
     if len(keys) < 4 and set(keys) < set("abcdefghij"):  # such as the operands of a sum
         return str(record.get("answer")).strip().lower() in keys
@@ -98,7 +104,7 @@ def match_answer(answer: str, labels: Sequence[Any], values: Sequence[Any]) -> d
 
 
 def parse_question(
-    record: Record, subject: str, columns: Columns, answer_format: str | None
+    record: Record, subject: str, columns: ColumnMapping, answer_format: str | None
 ) -> tuple[Question, dict[str, int]]:
     """Return the question, and the result of `match_answer` for the formats that may apply."""
     if "option1" in record and "_" in str(record.get("sentence")):
@@ -140,7 +146,7 @@ def parse_question(
 
 
 def read_questions(
-    path: Path, encoding: str, columns: Columns, answer_format: str | None
+    path: Path, encoding: str, columns: ColumnMapping, answer_format: str | None
 ) -> Iterator[Question]:
     """Read one file. Its answer format and its language apply to all of its questions."""
     # The subject of anatomy_test.csv, and of anatomy/test-00000-of-00001.parquet, is "anatomy".

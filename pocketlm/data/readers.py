@@ -12,7 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
-from pocketlm.data.columns import Columns, Record, RecordError, is_message, normalize_record
+from pocketlm.data.columns import ColumnMapping, Record, RecordError, is_message, normalize_record
 from pocketlm.errors import UserError, import_optional
 
 Result = TypeVar("Result")
@@ -58,7 +58,7 @@ def check_text(text: str) -> str:
 def read_records(
     path: Path,
     encoding: str,
-    columns: Columns,
+    columns: ColumnMapping,
     parse: Callable[[Record, str], Result],
     wrap_text: bool = False,
 ) -> Iterator[Result]:
@@ -82,7 +82,7 @@ def read_records(
             raise UserError(f"{location}: {error}") from None
 
 
-def read_first_record(path: Path, encoding: str, columns: Columns) -> Record:
+def read_first_record(path: Path, encoding: str, columns: ColumnMapping) -> Record:
     return next(read_records(path, encoding, columns, lambda record, _: record), {})
 
 
@@ -185,7 +185,9 @@ def split_rows(lines: list[str], delimiters: str) -> Iterator[tuple[int, str, se
         start += reader.line_num
 
 
-def find_header(lines: list[str], delimiters: str, columns: Columns) -> tuple[int, str, list[str]]:
+def find_header(
+    lines: list[str], delimiters: str, columns: ColumnMapping
+) -> tuple[int, str, list[str]]:
     """Return the index of the table's first line, its delimiter, and the header if it has none."""
     for delimiter in delimiters:
         cells = [cell.strip() for cell in next(csv.reader(lines, delimiter=delimiter))]
@@ -213,7 +215,7 @@ def has_literal_quotes(lines: list[str]) -> bool:
     return False
 
 
-def read_csv_rows(path: Path, encoding: str, columns: Columns) -> Iterator[tuple[str, Any]]:
+def read_csv_rows(path: Path, encoding: str, columns: ColumnMapping) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_LENGTH))
     delimiters = "\t,;|" if get_suffix(path) == ".tsv" else ",;\t|"  # the first wins a tie
     with open_text(path, encoding) as file:

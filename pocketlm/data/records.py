@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from pocketlm.cli import as_list
-from pocketlm.data.columns import Columns, Record, RecordError, check_unused_keys, is_message
+from pocketlm.data.columns import ColumnMapping, Record, RecordError, check_unused_keys, is_message
 from pocketlm.data.conversations import (
     ROLES,
     SkippedRecord,
@@ -41,7 +41,7 @@ def contains_messages(value: Any) -> bool:
 class RecordParser:
     """Consume the values of one record by role. What remains in `unused` must be droppable."""
 
-    def __init__(self, record: Record, columns: Columns) -> None:
+    def __init__(self, record: Record, columns: ColumnMapping) -> None:
         self.columns, self.keys = columns, list(record)
         self.unused = {key: value for key, value in record.items() if value or not is_empty(value)}
         self.declared_roles = columns.get_roles(record)  # including those whose value is empty
@@ -287,7 +287,7 @@ def parse_prompt(parser: RecordParser) -> tuple[str | list[Message], tuple[Tool,
 
 
 def load_records(
-    names: Sequence[str], encoding: str, columns: Columns, is_preference: bool = False
+    names: Sequence[str], encoding: str, columns: ColumnMapping, is_preference: bool = False
 ) -> list[ParsedRecord]:
     records: list[ParsedRecord] = []
     skipped: dict[str, list[str]] = defaultdict(list)  # reason -> source locations
@@ -320,7 +320,7 @@ def hash_record(record: ParsedRecord) -> int:
     return hash_text(repr((record.conversations, record.tools, record.text)))
 
 
-def compute_split_hashes(records: Sequence[ParsedRecord], columns: Columns) -> list[int]:
+def compute_split_hashes(records: Sequence[ParsedRecord], columns: ColumnMapping) -> list[int]:
     """Return `hash_record` of each record, but pairs with one prompt share their smallest hash."""
     hashes = [hash_record(record) for record in records]
     if not any(len(record.conversations) == 2 for record in records):

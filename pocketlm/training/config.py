@@ -44,7 +44,7 @@ class LoopSettings(RunSettings, DataSettings, CommonSettings):
 
     title: ClassVar[str] = "training"
     has_fixed_shapes: ClassVar[bool] = False  # whether all batches have one shape
-    memory_advice: ClassVar[str] = (
+    out_of_memory_hint: ClassVar[str] = (
         "lower --batch-size and raise --grad-accum to match, lower --context, "
         "or add --activation-checkpointing"
     )

@@ -21,7 +21,7 @@ from pocketlm.data.batch import (
     split_into_groups,
     split_into_rows,
 )
-from pocketlm.data.columns import Columns
+from pocketlm.data.columns import ColumnMapping
 from pocketlm.data.files import find_record_files
 from pocketlm.data.records import (
     MAX_VALIDATION_EXAMPLES,
@@ -71,7 +71,7 @@ def load_inputs(
     if not (settings.base and settings.data):
         raise UserError("--base and --data are required, as in --base gpt2 --data examples.jsonl")
     # The records come first, so that an error in them precedes a long download.
-    columns, is_preference = Columns(settings.columns), settings.script == "finetune_dpo"
+    columns, is_preference = ColumnMapping(settings.columns), settings.script == "finetune_dpo"
     records = load_records(settings.data, settings.encoding, columns, is_preference)
     val_records = load_records(settings.val_data, settings.encoding, columns, is_preference)
     if val_hashes := set(map(hash_record, val_records)):
@@ -156,10 +156,10 @@ def check_inputs(inputs: FinetuningInputs, run: Run[Settings]) -> None:
     settings, source, base = run.settings, inputs.checkpoint.source, inputs.checkpoint.base
     is_run = (base.directory / RESUME_FILE).exists()
     if not run.stored and is_run and not read_stored_run(base.directory).state.finished:
-        remedy = format_command("export", "--ckpt", base.directory, "--out", "copy")
+        hint = format_command("export", "--ckpt", base.directory, "--out", "copy")
         raise UserError(
             f"{base.directory} has not finished, so its weights will change; "
-            f"finish it, or fine-tune a copy: {remedy}"
+            f"finish it, or fine-tune a copy: {hint}"
         )
     files = find_record_files(settings.data) + find_record_files(settings.val_data)
     files += source.get_weight_files() if inputs.checkpoint.adapter else []

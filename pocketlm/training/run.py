@@ -119,8 +119,8 @@ def merge_settings(
 ) -> Settings:
     """Return the stored settings with the permitted changes. Repeating a flag is no change."""
     if stored.state.script != settings_class.script:
-        remedy = format_command(stored.state.script, "--resume", stored.directory)
-        raise UserError(f"{stored.directory} was started by another script; run: {remedy}")
+        hint = format_command(stored.state.script, "--resume", stored.directory)
+        raise UserError(f"{stored.directory} was started by another script; run: {hint}")
     if unknown := sorted(stored.settings.keys() - {field.name for field in fields(settings_class)}):
         raise UserError(
             f"{stored.directory} has the setting {unknown[0]}, which this code lacks; "
@@ -140,8 +140,8 @@ def merge_settings(
         changes |= {key: arguments.get(key) for key in LENGTH_KEYS}
     elif stored.state.finished:
         steps = 2 * stored.get_planned_steps()
-        remedy = format_command(stored.state.script, "--resume", directory, "--steps", steps)
-        raise UserError(f"{directory} has finished; to extend it, raise --steps: {remedy}")
+        hint = format_command(stored.state.script, "--resume", directory, "--steps", steps)
+        raise UserError(f"{directory} has finished; to extend it, raise --steps: {hint}")
 
     out = arguments.get("out", "")
     if not out or storage.expand_path(out).resolve() == directory.resolve():
