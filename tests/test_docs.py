@@ -21,7 +21,7 @@ from pocketlm.finetune_lora import LoraSettings
 from pocketlm.finetune_sft import SftSettings
 from pocketlm.generation_config import SampleSettings
 from pocketlm.training.config import TrainSettings
-from pocketlm.training.presets import PRESETS, read_config_file
+from pocketlm.training.presets import PRESETS, expand_config_file
 
 SETTINGS_CLASSES = {
     settings_class.script: settings_class
@@ -129,7 +129,7 @@ def test_the_changelog_config_files_are_valid(tmp_path):
     assert contents
     for content in contents:
         (path := tmp_path / "old.json").write_text(content)
-        assert read_config_file(path) == json.loads(content)
+        assert expand_config_file({"config": str(path)}) == json.loads(content)
 
 
 def test_the_tour_code_prints_the_shape_in_its_comment(capsys):
