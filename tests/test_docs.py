@@ -129,7 +129,8 @@ def test_the_changelog_config_files_are_valid(tmp_path):
     assert contents
     for content in contents:
         (path := tmp_path / "old.json").write_text(content)
-        assert expand_config_file({"config": str(path)}) == json.loads(content)
+        arguments = {"config": str(path)}
+        assert expand_config_file(arguments) == json.loads(content) | arguments
 
 
 def test_the_tour_code_prints_the_shape_in_its_comment(capsys):
