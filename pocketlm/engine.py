@@ -43,7 +43,7 @@ class PromptLookup:
         """A draft is scored even if it is withheld, so speculation resumes when it would pay."""
         if self.last_guess:
             n, index, token = self.last_guess
-            self.hit_rates[n] += 0.2 * ((sequence[index] == token) - self.hit_rates[n])
+            self.hit_rates[n] += 0.15 * ((sequence[index] == token) - self.hit_rates[n])
         for index in range(self.indexed_length, len(sequence)):
             for n in DRAFT_LENGTHS:
                 self.next_indices[tuple(sequence[max(0, index - n) : index])] = index

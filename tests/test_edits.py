@@ -289,6 +289,7 @@ def test_quantized_loading_keeps_shared_weights_and_buffers(
 
 def test_the_documented_edit_is_the_tested_one():
     page = (ROOT / "docs" / "editing.md").read_text(encoding="utf-8")
+    [page] = [section for section in page.split("\n## ") if "logit_cap" in section]
     added_lines = re.findall(r"(?m)^\+ *(.*?)(?:  #.*)?$", page)
     new_text = "\n".join(new for _, _, new in EDITS["config_field"])
     assert len(added_lines) == 5 and all(line in new_text for line in added_lines)

@@ -1,5 +1,6 @@
 import errno
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -368,6 +369,18 @@ def test_format_2_resets_its_best_loss_if_pairs_share_a_prompt(
     run_with_signal("finetune_dpo", *flags, "--steps", 4, "--out", "run")
     update_stored_run("run", version="2")
     assert (RESET_NOTICE in run_script("finetune_dpo", "--resume").stderr) == is_reset
+
+
+def test_format_2_keeps_the_weight_decay_of_an_embedding_with_an_lr_scale_of_0(run_script):
+    copy_stored_runs(2)
+    update_stored_run("stored/run", settings={"embedding_lr_scale": 0.0}, version="2")
+    path, key = "stored/run/resume.safetensors", "weight.embed_tokens.weight"
+    before, step = load_file(path)[key].clone(), read_stored_run(Path("stored/run")).state.step
+    run_script("train", *RUN_FLAGS)
+    weight_decay = read_stored_run(Path("stored/run")).settings["weight_decay"]
+    decay = math.prod(1 - lr * weight_decay for lr in read_metric("stored/run", "lr")[step:])
+    assert decay < 0.999
+    torch.testing.assert_close(load_file(path)[key], before * decay)
 
 
 def test_format_1_pretraining_takes_columns_and_resets_its_best_loss(run_script):

@@ -84,6 +84,8 @@ def read_stored_run(directory: Path) -> StoredRun:
         state["evaluated_step"] = state["step"] or -1
         implicit_settings = FORMAT_1_SETTINGS | FORMAT_1_SCRIPT_SETTINGS[state["script"]]
         content |= {"settings": implicit_settings | content["settings"], "arguments": {}}
+    for key in ("embedding_lr_scale", "head_lr_scale") if version == 2 else ():
+        content["settings"][key] = content["settings"][key] or 1e-20  # 0 kept the weight decay
     return StoredRun(directory, version, Progress(**content.pop("state")), **content)
 
 
