@@ -400,17 +400,19 @@ def test_format_1_keeps_its_batch_size_when_fewer_examples_remain(run_script):
 
 
 @pytest.mark.parametrize(
-    ("script", "name", "expected_loss"),
+    ("version", "script", "name", "expected_loss"),
     [
-        ("train", "run", 0.83278),
-        ("finetune_lora", "adapter", 5.62151),
-        ("finetune_sft", "sft", 2.63966),
+        (2, "train", "run", 0.83278),
+        (2, "finetune_lora", "adapter", 5.62151),
+        (2, "finetune_sft", "sft", 2.63966),
+        (3, "train", "run", 4.11112),
+        (3, "finetune_lora", "adapter", 5.48834),
     ],
 )
-def test_runs_stored_in_format_2_sample_and_resume_as_when_they_were_stored(
-    run_script, script, name, expected_loss
+def test_stored_runs_sample_and_resume_as_when_they_were_stored(
+    run_script, version, script, name, expected_loss
 ):
-    copy_stored_runs(2)
+    copy_stored_runs(version)
     directory, flags = (
         Path("stored", name),
         ["--base", "stored/base", "--data", "stored/sums.jsonl"],
