@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from filelock import FileLock
@@ -32,7 +32,9 @@ from pocketlm.tokenization.tokenizer import (
     create_tokenizer,
     split_into_chunks,
 )
-from pocketlm.training.config import TrainSettings
+
+if TYPE_CHECKING:  # the training package imports this one
+    from pocketlm.training.config import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def count_windows(token_count: int, context: int) -> int:
 
 
 def get_training_starts(
-    step: int, token_count: int, settings: TrainSettings, is_too_short: bool
+    step: int, token_count: int, settings: "TrainSettings", is_too_short: bool
 ) -> tuple[list[int], int]:
     """Return the start of each of this process's windows in a step, and their length."""
     length, seed = min(settings.context, token_count - 1), settings.seed
@@ -64,7 +66,7 @@ def get_training_starts(
 
 
 def get_validation_windows(
-    token_count: int, settings: TrainSettings
+    token_count: int, settings: "TrainSettings"
 ) -> Sequence[tuple[Sequence[int], int]]:
     """Return the starts and length of this process's batches: all windows, or an even sample."""
     length = min(settings.context, token_count - 1)
@@ -78,7 +80,7 @@ def get_validation_windows(
 
 
 class PretrainingData:
-    def __init__(self, settings: TrainSettings) -> None:
+    def __init__(self, settings: "TrainSettings") -> None:
         data, encoding, clean = settings.data, settings.encoding, settings.clean
         roles = ColumnMapping(settings.columns)
         files = find_text_files(data, encoding, roles) if data else get_default_corpus_files()
@@ -177,7 +179,7 @@ class PretrainingData:
         self.statistics = CorpusStatistics(**values)
         return self.statistics
 
-    def train_tokenizer(self, settings: TrainSettings) -> Tokenizer:
+    def train_tokenizer(self, settings: "TrainSettings") -> Tokenizer:
         merges, vocab_size = settings.merges, settings.vocab_size
         merges = 0 if settings.tokenizer == "char" else vocab_size if merges is None else merges
         key = [self.cache_key, merges, vocab_size]
